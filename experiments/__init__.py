@@ -1,0 +1,1 @@
+"""Studies, one absl script each. Run them from the checkout: python -m experiments.NAME."""

@@ -1,0 +1,26 @@
+"""How many near-orthogonal directions fit in d dimensions, and how many a model has room for.
+
+Names are imported on first use, so importing the package loads neither JAX nor SciPy.
+"""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "RepcapError": "errors",
+    "RepcapWarning": "errors",
+}
+
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])

@@ -1,0 +1,124 @@
+"""What every command shares: flags, exit statuses, rows on stdout and the rest on stderr.
+
+A command's module has a docstring (its help), `define_flags()` and `run(options, arguments)`.
+"""
+
+import contextlib
+import shutil
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from repcap_jax.errors import InputError, Interrupted, RepcapError, RepcapWarning
+from repcap_jax.report import formats, text
+from repcap_jax.storage import require_writable
+
+SUCCESS, PARTIAL_FAILURE, MISTAKE = 0, 1, 2
+INTERRUPTED = 75  # EX_TEMPFAIL: run the same command again
+
+_LOG_INTERVAL = 5.0  # seconds between progress lines where stderr is not a terminal
+
+Runner = Callable[[flags.FlagValues, list[str]], int]
+
+
+def output_flags(*, figures: bool = True) -> flags.FlagValues:
+    """A fresh set of flags, holding those that shape the output."""
+    options = flags.FlagValues()
+    flags.DEFINE_enum("format", "table", formats.FORMATS, "How to print the rows.", options)
+    flags.DEFINE_list("columns", None, "The keys to print, in this order.", options)
+    if figures:
+        flags.DEFINE_string("figures", None, "A folder for the figures (PNG and PDF).", options)
+    return options
+
+
+def execute(usage: str, options: flags.FlagValues, runner: Runner, arguments: Sequence[str]) -> int:
+    """Parses the flags and runs. A user's mistake becomes a message and an exit status."""
+    if "--help" in arguments or "-h" in arguments:
+        listing = options.get_help(include_special_flags=False).strip().partition("\n")[2]
+        sys.stdout.write(f"{usage.strip()}\n\n{listing}\n  --flagfile: Read flags from a file.\n")
+        return SUCCESS
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", RepcapWarning)
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            positional = options(["repcap", *arguments])[1:]
+            if "figures" in options and options.figures:
+                require_writable(Path(options.figures), folder=True)
+            return runner(options, positional)
+    except flags.Error as error:
+        note(f"error: {str(error).rstrip('.')}. Use --help to list the flags.")
+        return MISTAKE
+    except (Interrupted, KeyboardInterrupt) as error:
+        note(f"interrupted: {error}" if str(error) else "interrupted")
+        return INTERRUPTED
+    except RepcapError as error:
+        note(f"error: {error}")
+        return MISTAKE
+
+
+def no_arguments(arguments: Sequence[str]) -> None:
+    if arguments:
+        raise InputError(f"Unexpected argument {arguments[0]!r}. Write flags as --name=value.")
+
+
+def note(message: str) -> None:
+    """Writes to stderr. Control characters other than line breaks are escaped."""
+    sys.stderr.write("".join(text.printable(line) + "\n" for line in message.split("\n")))
+    sys.stderr.flush()
+
+
+def print_rows(rows: formats.Rows, options: flags.FlagValues, *, brief: Sequence[str] = ()) -> None:
+    """Writes rows to stdout. `brief` are the keys that a narrow terminal keeps."""
+    width = shutil.get_terminal_size((120, 24)).columns
+    style: dict[str, Any] = {"brief": brief, "width": width}
+    try:
+        sys.stdout.write(formats.render(rows, options.format, columns=options.columns, **style))
+    except InputError:  # a mistyped column must not cost the result
+        sys.stdout.write(formats.render(rows, options.format, **style))
+        raise
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str, float, float], None]]:
+    """Yields the library's progress callback, `(label, done, total)`, drawn with an ETA."""
+    if not sys.stderr.isatty():
+        yield _ProgressLog()
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeRemainingColumn(),
+    )
+    console = Console(stderr=True)
+    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=None, visible=False)
+        yield lambda label, done, total: bar.update(
+            task, description=text.printable(label), completed=done, total=total, visible=True
+        )
+
+
+class _ProgressLog:
+    """Progress as occasional lines, for the log of a batch job."""
+
+    def __init__(self) -> None:
+        self._printed = self._began = time.monotonic()
+        self._first, self._total = 0.0, -1.0
+
+    def __call__(self, label: str, done: float, total: float) -> None:
+        now = time.monotonic()
+        if total != self._total or done < self._first:  # a new task
+            self._began, self._first, self._total = now, done, total
+        if now - self._printed >= _LOG_INTERVAL and done > self._first:
+            left = (total - done) * (now - self._began) / (done - self._first)
+            note(f"{label}: {done / total:.0%}, ETA {timedelta(seconds=round(left))}")
+            self._printed = now

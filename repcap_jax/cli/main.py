@@ -1,0 +1,47 @@
+"""The `repcap` entry point. It imports a command's module only to run it."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from repcap_jax import __version__
+from repcap_jax.cli import command
+
+COMMANDS = {
+    "pack": "place k unit vectors in R^d as near to orthogonal as possible",
+    "sweep": "pack many (k, d) cells into a folder, safe to kill and to run again",
+    "fit": "fit Johnson-Lindenstrauss laws to a sweep",
+    "capacity": "how many directions a model has room for, or the third of k, d and epsilon",
+    "similarity": "the distribution of all pairwise cosines of an embedding",
+    "neighbors": "the nearest tokens to a token, an id or an analogy",
+}
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs one command line and returns its exit status."""
+    name = arguments[0] if arguments else "--help"
+    if name in ("--help", "-h", "help"):
+        listing = "".join(f"  {key:<12}{summary}\n" for key, summary in COMMANDS.items())
+        sys.stdout.write(
+            f"usage: repcap COMMAND [flags]\n\n{listing}\n`repcap COMMAND --help` lists its flags.\n"
+        )
+        return command.SUCCESS
+    if name == "--version":
+        sys.stdout.write(f"repcap-jax {__version__}\n")
+        return command.SUCCESS
+    if name not in COMMANDS:
+        command.note(f"error: There is no command {name!r}. Choose from {', '.join(COMMANDS)}.")
+        return command.MISTAKE
+    module = importlib.import_module(f"repcap_jax.cli.{name}")
+    return command.execute(module.__doc__ or "", module.define_flags(), module.run, arguments[1:])
+
+
+def main() -> None:
+    try:
+        status = run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has what it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = command.SUCCESS
+    sys.exit(status)

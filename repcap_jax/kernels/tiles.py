@@ -1,0 +1,166 @@
+"""The one tile primitive: two row blocks, their ids, the mask and their cosines.
+
+Padding, the diagonal, tile size and matmul precision are settled here for every reduction.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+PRECISIONS = ("float32", "tf32", "bfloat16")
+
+
+def matmul(a: Float[Array, "m n"], b: Float[Array, "n l"], precision: str) -> Float[Array, "m l"]:
+    """Multiplies at `precision` and accumulates in the inputs' type.
+
+    "float32" is the highest precision, which is not JAX's default on a GPU or TPU. A TPU has no
+    TF32 and takes three bfloat16 passes; a CPU rounds the inputs as tensor cores would.
+    """
+    if precision == "bfloat16":
+        low = jnp.bfloat16
+        return jnp.matmul(a.astype(low), b.astype(low), preferred_element_type=a.dtype)
+    if precision == "tf32":
+        a, b = lax.platform_dependent(
+            a,
+            b,
+            cpu=lambda *both: tuple(lax.reduce_precision(x, 8, 10) for x in both),
+            default=lambda *both: both,
+        )
+        return jnp.matmul(a, b, precision=lax.Precision.HIGH)
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def unit_rows(vectors: Float[Array, "k d"]) -> tuple[Float[Array, "k d"], Float[Array, "k 1"]]:
+    """Returns the rows at unit length, in float32 or wider, and 1/length. Zero rows stay zero.
+
+    Each row is first divided by its largest entry: the square of 1e-21 is 0 in float32.
+    """
+    vectors = vectors.astype(jnp.promote_types(vectors.dtype, jnp.float32))
+    largest = lax.stop_gradient(jnp.max(jnp.abs(vectors), axis=-1, keepdims=True))
+    zero = largest < jnp.finfo(vectors.dtype).tiny
+    # The cap keeps the reciprocal a normal number; smaller ones are flushed to zero.
+    shrink = 1 / jnp.where(zero, 1, jnp.minimum(largest, 1e30))
+    scaled = vectors * shrink
+    squares = jnp.sum(scaled * scaled, axis=-1, keepdims=True)
+    # NaN must spread, also where a maximum or a comparison dropped it.
+    inverse = jnp.where(zero, 0 * squares, 1 / jnp.sqrt(jnp.where(zero, 1, squares)))
+    return scaled * inverse, inverse * shrink
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """How k rows are cut into blocks. Padding follows the last row.
+
+    Attributes:
+        k: The number of real rows, over all devices.
+        size: Rows in a block.
+        blocks: Blocks on each device.
+        devices: Devices that share the rows.
+    """
+
+    k: int
+    size: int
+    blocks: int
+    devices: int = 1
+
+    @property
+    def local_rows(self) -> int:
+        return self.size * self.blocks
+
+    @property
+    def padded_rows(self) -> int:
+        return self.local_rows * self.devices
+
+
+def choose_tiling(
+    k: int,
+    d: int,
+    *,
+    devices: int = 1,
+    platform: str | None = None,
+    memory: int | None = None,
+    size: int | None = None,
+) -> Tiling:
+    """Cuts k rows into equal blocks of at most `size`, with as little padding as alignment allows.
+
+    On a CPU a tile stays in the cache, and grows with d to pay for streaming its rows. On an
+    accelerator it is a multiple of 128, which suits tensor cores and the MXU, and as large as a
+    hundredth of the device's `memory` allows, since each tile costs several kernel launches.
+    """
+    on_cpu = (platform or jax.default_backend()) == "cpu"
+    alignment = 16 if on_cpu else 128
+    if size is not None:
+        alignment = alignment if size % alignment == 0 else 1
+    elif on_cpu:
+        size = 512 if d <= 1024 else 1024
+    else:
+        size = 4096
+        while size > 512 and 4 * size * max(size, d) > (memory or 16e9) / 100:
+            size //= 2
+    local = -(-k // devices)
+    blocks = -(-local // size)
+    return Tiling(k, -(-local // (blocks * alignment)) * alignment, blocks, devices)
+
+
+class Tile(NamedTuple):
+    """A square of the Gram matrix. Over a walk, `mask` is true once for each unordered pair."""
+
+    left: Float[Array, "size d"]
+    right: Float[Array, "size d"]
+    left_ids: Int[Array, " size"]
+    right_ids: Int[Array, " size"]
+    mask: Bool[Array, "size size"]
+    cosines: Float[Array, "size size"]
+
+    def masked(self, fill: float = 0.0) -> Float[Array, "size size"]:
+        return jnp.where(self.mask, self.cosines, fill)
+
+
+def make_tile(
+    left: Float[Array, "size d"],
+    right: Float[Array, "size d"],
+    offsets: tuple[Array, Array],
+    lead: Array,
+    k: int,
+    precision: str,
+) -> Tile:
+    """Pairs row i of `left` with row j of `right` where i < j + `lead` and neither is padding.
+
+    `offsets` are the ids of the two blocks' first rows. A `lead` of 0 gives the strict upper
+    triangle, and the block size or more gives the whole square.
+    """
+    index = jnp.arange(len(left), dtype=jnp.int32)
+    left_ids, right_ids = offsets[0] + index, offsets[1] + index
+    # The three conditions fold into the vectors, which leaves one comparison per pair.
+    before = jnp.where(left_ids < k, index, jnp.iinfo(jnp.int32).max)
+    after = jnp.where(right_ids < k, index + lead, -1)
+    mask = before[:, None] < after[None, :]
+    return Tile(left, right, left_ids, right_ids, mask, matmul(left, right.T, precision))
+
+
+class Sums(NamedTuple):
+    """A reduction's state: over all pairs, and for the rows of a tile's left and right block."""
+
+    total: Any
+    left: Any = ()
+    right: Any = ()
+
+
+class Reduction(Protocol):
+    """What a walk does with each tile. Every state is a pytree of arrays."""
+
+    def init(self, block: Float[Array, "size d"]) -> Sums:
+        """The empty state, for a block of this shape and type."""
+
+    def update(self, sums: Sums, tile: Tile) -> Sums:
+        """Takes in the pairs under the tile's mask."""
+
+    def merge_devices(self, total: Any, axis: str) -> Any:
+        """Joins the devices' totals with collectives over `axis`."""
+
+    def merge_sides(self, sums: Sums) -> Any:
+        """Joins one block's two states, given the final total. Leaves lead with the row axis."""

@@ -1,0 +1,1 @@
+"""Ways to place k lines in R^d, and sweeps of them."""

@@ -1,0 +1,1 @@
+"""Laws, fits, capacity and proven bounds, in NumPy and SciPy."""
