@@ -51,6 +51,12 @@ def unit_rows(vectors: Float[Array, "k d"]) -> tuple[Float[Array, "k d"], Float[
     return scaled * inverse, inverse * shrink
 
 
+def spread_nan(value: Array, inverse_lengths: Array, axis: str | None) -> Array:
+    """Makes `value` NaN if any row is not finite: a maximum alone may pass over NaN."""
+    broken = jnp.sum(jnp.isnan(inverse_lengths), dtype=jnp.int32)
+    return jnp.where((broken if axis is None else lax.psum(broken, axis)) > 0, jnp.nan, value)
+
+
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     """How k rows are cut into blocks. Padding follows the last row.

@@ -1,0 +1,137 @@
+"""μ and σ of all pairwise cosines in closed form: O(V·d²), in one streamed pass.
+
+For unit rows with mean m and covariance C, the cosines of all V² ordered pairs have mean |m|² and
+variance 2·mᵀCm + ‖C‖²_F. Taking out the V ones on the diagonal leaves the distinct pairs. Working
+with C, not UᵀU, keeps σ accurate where it is far smaller than μ.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+from jaxtyping import Array, Float
+
+from repcap_jax.errors import InputError
+from repcap_jax.kernels import devices as layout
+from repcap_jax.kernels.blocks import RowSource, read_block, require_matrix
+from repcap_jax.kernels.tiles import Tiling, matmul, unit_rows
+
+_BLOCK_ENTRIES = 2**22
+_PILOT_ROWS = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """The mean and the population standard deviation of the cosines of distinct pairs.
+
+    Attributes:
+        rows: The rows kept.
+        zero_rows: The rows dropped because they have no direction.
+        mean: The mean of the unit rows.
+        covariance: Their population covariance, [d, d].
+    """
+
+    rows: int
+    zero_rows: int
+    mu: float
+    sigma: float
+    mean: np.ndarray = dataclasses.field(repr=False)
+    covariance: np.ndarray = dataclasses.field(repr=False)
+
+    @property
+    def epsilon(self) -> float:
+        """μ + 2σ: the accepted deviation of Guha, "Representational Capacity", section 2.4."""
+        return self.mu + 2 * self.sigma
+
+
+def block_sums(
+    rows: Float[Array, "rows d"], pilot: Float[Array, " d"], axis: str | None = None
+) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
+    """Σv and Σvvᵀ for v = u − `pilot`, over the rows that are not zero on all devices."""
+    units, inverse = unit_rows(rows)
+    shifted = jnp.where(inverse > 0, units - pilot, 0)
+    sums = jnp.sum(shifted, axis=0), matmul(shifted.T, shifted, "float32")
+    return sums if axis is None else lax.psum(sums, axis)
+
+
+@functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
+def _accumulate(scatter: Array, rows: Array, pilot: Array, mesh: Mesh) -> tuple[Array, Array]:
+    first, second = layout.over_rows(block_sums, mesh, layout.SHARED)(rows, pilot)
+    return first, scatter + second
+
+
+def cosine_moments(
+    matrix: RowSource,
+    *,
+    offset: np.ndarray | None = None,
+    devices: layout.Devices = None,
+    progress: Callable[[str, float, float], None] | None = None,
+) -> Moments:
+    """Streams `matrix` through the devices a block of rows at a time.
+
+    Args:
+        matrix: [V, d], of any float type. Only one block is in memory at once.
+        offset: Subtracted from every row that is not zero, before it is normalised.
+        devices: How many devices to use, or which. By default, all of this process's.
+        progress: Called with a label, the rows done and the rows in all.
+    """
+    count, d = require_matrix(matrix)
+    mesh = layout.row_mesh(layout.select_devices(devices or jax.local_devices()))
+    needed = 24 * d * d  # the covariance on the device and, in float64, on the host
+    layout.require_memory(needed, layout.host_memory(), f"d = {d}", "Are the vectors the rows?")
+    size = min(max(_BLOCK_ENTRIES // d, 2048), -(-count // mesh.size))
+    step = size * mesh.size
+
+    pilot = np.zeros(d, np.float32)
+    total, kept = np.zeros(d), 0
+    scatter = jax.device_put(np.zeros((d, d), np.float32), jax.NamedSharding(mesh, layout.SHARED))
+    pending = np.zeros(d)
+    for start in range(0, count, step):
+        block, live = read_block(matrix, start, min(start + step, count), offset)
+        if kept == 0 and live.any():
+            pilot = _units(block[np.flatnonzero(live)[:_PILOT_ROWS]]).mean(0).astype(np.float32)
+        kept += int(live.sum())
+        tiling = Tiling(len(block), size, 1, mesh.size)
+        rows = layout.place_rows(lambda a, b, block=block: block[a:b], d, tiling, mesh)  # type: ignore[misc]
+        # Waiting for the block before lets the host read one block ahead, and no more.
+        total += np.asarray(pending)
+        pending, scatter = _accumulate(scatter, rows, pilot, mesh)
+        if progress:
+            progress("moments", start + len(block), count)
+    if kept < 2:
+        raise InputError(f"Only {kept} of the {count} rows are not zero, and a cosine needs two.")
+
+    drift = (total + np.asarray(pending)) / kept
+    covariance = np.asarray(scatter, np.float64)
+    covariance /= kept
+    covariance -= np.outer(drift, drift)
+    mean = pilot + drift
+    if kept <= d and count <= step:
+        mu, sigma = _from_pairs(_units(block[live]))
+    else:
+        mu, sigma = _from_covariance(kept, mean, covariance)
+    return Moments(kept, count - kept, mu, sigma, mean, covariance)
+
+
+def _units(rows: np.ndarray) -> np.ndarray:
+    wide = rows.astype(np.float64)
+    return wide / np.linalg.norm(wide, axis=1, keepdims=True)
+
+
+def _from_covariance(count: int, mean: np.ndarray, covariance: np.ndarray) -> tuple[float, float]:
+    spread = float(np.trace(covariance))  # 1 − |m|², without the cancellation
+    over_all = 2 * mean @ covariance @ mean + np.vdot(covariance, covariance)
+    variance = (count * over_all - spread**2) / (count - 1) - (spread / (count - 1)) ** 2
+    return float(mean @ mean - spread / (count - 1)), math.sqrt(max(variance, 0))
+
+
+def _from_pairs(units: np.ndarray) -> tuple[float, float]:
+    """With no more rows than columns the diagonal swamps the closed form, and pairs cost less."""
+    cosines = (units @ units.T)[np.triu_indices(len(units), 1)]
+    return float(cosines.mean()), float(cosines.std())

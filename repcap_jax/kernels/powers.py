@@ -1,0 +1,48 @@
+"""The exponents of the p-norm, in three forms that trade speed against recompilation."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+
+def signed_power(x: Array, exponent: Any) -> Array:
+    """sign(x)·|x|^exponent for exponent ≥ 1: by squaring if it is a Python whole number."""
+    if isinstance(exponent, int | float) and float(exponent).is_integer():
+        n = int(exponent)
+        return lax.integer_pow(x, n) if n % 2 else lax.integer_pow(x, n - 1) * jnp.abs(x)
+    # exp and log vectorise where pow does not. The floor keeps the derivative finite at 0.
+    magnitude = jnp.maximum(jnp.abs(x), jnp.finfo(x.dtype).tiny)
+    return x * jnp.exp((exponent - 1) * jnp.log(magnitude))
+
+
+@dataclasses.dataclass(frozen=True)
+class Exponent:
+    """p, as a Python number (fastest) or a traced one (never recompiles)."""
+
+    p: Any
+
+    def weights(self, cosines: Array, scale: Array) -> Array:
+        """sign(cos)·(|cos| / scale)^(p − 1)."""
+        return signed_power(cosines * (1 / scale), self.p - 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class StagedExponent:
+    """A traced choice among fixed exponents: one program for all, each raised by squaring."""
+
+    choices: tuple[float, ...]
+    stage: Array
+
+    @property
+    def p(self) -> Array:
+        return jnp.asarray(self.choices, float)[self.stage]
+
+    def weights(self, cosines: Array, scale: Array) -> Array:
+        branches = [functools.partial(Exponent.weights, Exponent(p)) for p in self.choices]
+        with jax.named_scope("power"):
+            return lax.switch(self.stage, branches, cosines, scale)

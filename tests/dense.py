@@ -1,0 +1,39 @@
+"""Dense float64 NumPy references, which share no code with the kernels."""
+
+import numpy as np
+
+
+def gaussian(k, d, seed=0):
+    return np.random.default_rng(seed).standard_normal((k, d)).astype(np.float32)
+
+
+def _units(x):
+    x = np.asarray(x, np.float64)
+    lengths = np.linalg.norm(x, axis=1, keepdims=True)
+    lengths[lengths == 0] = np.inf
+    return x / lengths, lengths
+
+
+def dense_cosines(x):
+    """The cosines of all distinct pairs."""
+    units, _ = _units(x)
+    return (units @ units.T)[np.triu_indices(len(units), 1)]
+
+
+def dense_coherence(x):
+    return np.abs(dense_cosines(x)).max()
+
+
+def dense_penalty(x, p):
+    """The p-norm of the off-diagonal Gram matrix, and its gradient."""
+    units, lengths = _units(x)
+    gram = units @ units.T
+    np.fill_diagonal(gram, 0)
+    largest = np.abs(gram).max()
+    value = largest * (np.abs(gram / largest) ** p).sum() ** (1 / p)
+    pull = 2 * (np.sign(gram) * np.abs(gram / value) ** (p - 1)) @ units
+    return value, (pull - (pull * units).sum(1, keepdims=True) * units) / lengths
+
+
+def relative_error(ours, expected):
+    return np.linalg.norm(np.asarray(ours, np.float64) - expected) / np.linalg.norm(expected)

@@ -1,0 +1,49 @@
+import jax
+import numpy as np
+import pytest
+
+from repcap_jax.errors import InputError
+from repcap_jax.kernels.coherence import coherence
+from repcap_jax.kernels.tiles import choose_tiling
+from tests.dense import dense_coherence, gaussian
+
+
+@pytest.mark.parametrize(("k", "d"), [(2, 1), (3, 40), (513, 6), (1501, 33)])
+def test_matches_dense_float64(k, d):
+    x = gaussian(k, d)
+    assert float(coherence(x)) == pytest.approx(dense_coherence(x), abs=1e-6)
+
+
+def test_finds_a_pair_wherever_it_is():
+    for i, j in [(0, 1), (0, 1099), (367, 368), (1098, 1099)]:
+        x = gaussian(1100, 64)
+        x[j] = -1e-21 * x[i]
+        assert float(coherence(x)) == pytest.approx(1, abs=1e-6)
+
+
+def test_under_jit_and_vmap_and_in_float64():
+    batch = np.stack([gaussian(20, 5, seed) for seed in range(3)])
+    expected = [dense_coherence(x) for x in batch]
+    np.testing.assert_allclose(jax.jit(jax.vmap(coherence))(batch), expected, atol=1e-6)
+    with jax.enable_x64(True):
+        assert float(coherence(batch[0].astype(float))) == pytest.approx(expected[0], abs=1e-14)
+
+
+def test_nan_is_named_or_spread():
+    x = gaussian(20, 5)
+    x[11, 2] = np.nan
+    with pytest.raises(InputError, match="Row 11"):
+        coherence(x)
+    assert np.isnan(jax.jit(coherence)(x))
+
+
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+def test_accelerator_tiles_are_aligned_and_follow_the_memory(platform):
+    small, large = (
+        choose_tiling(100_001, 4096, devices=3, platform=platform, memory=memory)
+        for memory in (2e9, 80e9)
+    )
+    assert small.size < large.size
+    for tiling in (small, large):
+        assert tiling.size % 128 == 0
+        assert 100_001 <= tiling.padded_rows < 100_001 + 128 * 3 * tiling.blocks

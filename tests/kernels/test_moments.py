@@ -1,0 +1,62 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from repcap_jax.errors import InputError
+from repcap_jax.kernels import moments
+from repcap_jax.kernels.moments import cosine_moments
+from tests.dense import dense_cosines, gaussian
+
+
+def assert_matches_dense(result, x):
+    cosines = dense_cosines(x)
+    assert result.rows == len(x)
+    assert result.mu == pytest.approx(cosines.mean(), abs=1e-6)
+    assert result.sigma == pytest.approx(cosines.std(), rel=1e-4)
+
+
+@pytest.mark.parametrize("shift", [0, 0.5, 100])
+@pytest.mark.parametrize(("k", "d"), [(2, 5), (20, 64), (300, 2), (4500, 24)])
+def test_matches_dense_float64(k, d, shift, monkeypatch):
+    monkeypatch.setattr(moments, "_BLOCK_ENTRIES", 1)
+    x = gaussian(k, d) + shift
+    assert_matches_dense(cosine_moments(x), x)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "small"), [("f4", 1e-21), ("f4", 1e-40), ("f8", 1e-100), (ml_dtypes.bfloat16, 1e-21)]
+)
+def test_zero_rows_are_dropped_and_tiny_rows_kept(dtype, small):
+    x = gaussian(200, 12).astype(float) + 0.3
+    x[:3], x[10:60] = 0, x[10:60] * small
+    x = x.astype(dtype)
+    result = cosine_moments(x)
+    assert result.zero_rows == 3
+    assert_matches_dense(result, x[3:])
+
+
+def test_offset_leaves_zero_rows_out():
+    x = gaussian(200, 12) + 2
+    x[0] = 0
+    offset = x[1:].mean(0)
+    assert_matches_dense(cosine_moments(x, offset=offset), x[1:] - offset)
+
+
+def test_one_dimension():
+    x = gaussian(300, 1)
+    assert_matches_dense(cosine_moments(x), x)
+    assert cosine_moments(np.abs(x)).sigma < np.finfo(np.float32).eps
+
+
+def test_orthonormal_rows():
+    result = cosine_moments(np.eye(12))
+    assert (result.mu, result.sigma) == (0, 0)
+
+
+def test_bad_rows():
+    x = gaussian(9, 3)
+    x[7, 0] = np.nan
+    with pytest.raises(InputError, match="Row 7 holds NaN"):
+        cosine_moments(x)
+    with pytest.raises(InputError, match="Only 0 of the 9"):
+        cosine_moments(np.zeros((9, 3)))

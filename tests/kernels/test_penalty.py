@@ -1,0 +1,150 @@
+import flax.nnx as nnx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from repcap_jax.errors import InputError
+from repcap_jax.kernels.penalty import evaluate_function, evaluate_log_norm, gram_penalty
+from repcap_jax.kernels.powers import Exponent, StagedExponent
+from repcap_jax.kernels.tiles import choose_tiling
+from tests.dense import dense_cosines, dense_penalty, gaussian, relative_error
+
+
+@pytest.mark.parametrize("p", [2, 2.5, 3, 16, 41, 1000, 2047.5, 10_000])
+def test_value_and_gradient_match_dense_float64(p):
+    x = gaussian(701, 37)
+    value, gradient = dense_penalty(x, p)
+    ours, slope = jax.value_and_grad(gram_penalty)(x, p, tile=200)
+    assert float(ours) == pytest.approx(value, rel=1e-5)
+    assert float(gram_penalty(x, p, tile=200)) == pytest.approx(value, rel=1e-5)
+    assert relative_error(slope, gradient) < (1e-3 if p <= 1000 else 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("k", "d", "tile"), [(2, 2, None), (5, 300, None), (33, 4, 1), (50, 7, 7), (1300, 8, None)]
+)
+def test_any_shape_and_tile(k, d, tile):
+    x = gaussian(k, d)
+    value, gradient = dense_penalty(x, 6)
+    ours, slope = jax.value_and_grad(gram_penalty)(x, 6, tile=tile)
+    assert float(ours) == pytest.approx(value, rel=1e-5)
+    assert relative_error(slope, gradient) < 1e-4
+
+
+def test_the_dense_reference_matches_finite_differences():
+    x, t = gaussian(9, 4).astype(float), gaussian(9, 4, seed=1).astype(float)
+    change = (dense_penalty(x + 1e-6 * t, 5)[0] - dense_penalty(x - 1e-6 * t, 5)[0]) / 2e-6
+    assert np.vdot(dense_penalty(x, 5)[1], t) == pytest.approx(change, rel=1e-6)
+
+
+def test_traced_p_compiles_once_and_agrees():
+    x = gaussian(90, 5)
+    both = jax.jit(jax.value_and_grad(gram_penalty))
+    for p in (2.0, 7.5, 5000.0):
+        value, gradient = dense_penalty(x, p)
+        ours, slope = both(x, p)
+        assert float(ours) == pytest.approx(value, rel=1e-5)
+        assert relative_error(slope, gradient) < 1e-2
+    assert both._cache_size() == 1
+    with pytest.raises(InputError, match="no derivative in p"):
+        jax.grad(gram_penalty, argnums=1)(x, 4.0)
+
+
+@pytest.mark.parametrize("p", [2, 3.5, 10_000])
+def test_degenerate_rows_give_finite_results(p):
+    both = jax.jit(jax.value_and_grad(lambda x: gram_penalty(x, p)))
+    duplicate, zero, tiny = (gaussian(6, 6) for _ in range(3))
+    duplicate[1], zero[2], tiny[3] = duplicate[0], 0, tiny[3] * 1e-21
+    for x in (duplicate, zero, tiny):
+        value, gradient = both(x)
+        assert float(value) == pytest.approx(dense_penalty(x, p)[0], rel=1e-5)
+        assert np.isfinite(gradient).all()
+    assert not both(zero)[1][2].any()
+    for x in (np.eye(6, dtype="f"), np.zeros((6, 6), "f")):
+        value, gradient = both(x)
+        assert value == 0
+        assert not gradient.any()
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_broken_row_is_not_hidden(bad):
+    x = gaussian(6, 6)
+    x[4, 1] = bad
+    assert np.isnan(gram_penalty(x, 4))
+    assert np.isnan(jax.value_and_grad(gram_penalty)(x, 4)[0])
+
+
+def test_bfloat16():
+    x = jnp.asarray(gaussian(64, 16), jnp.bfloat16)
+    value, gradient = dense_penalty(np.asarray(x, float), 8)
+    ours, slope = jax.value_and_grad(gram_penalty)(x, 8)
+    assert float(ours) == pytest.approx(value, rel=1e-5)
+    assert slope.dtype == jnp.bfloat16
+    assert relative_error(slope, gradient) < 2**-8
+
+
+def test_transformations():
+    batch = np.stack([gaussian(7, 3, seed) for seed in range(2)])
+    expected = np.stack([dense_penalty(x, 4)[1] for x in batch])
+
+    def penalty(x):
+        return gram_penalty(x, 4, tile=4)
+
+    assert relative_error(jax.vmap(jax.grad(penalty))(batch), expected) < 1e-5
+    assert relative_error(jax.pmap(jax.grad(penalty))(batch[:1]), expected[:1]) < 1e-5
+    assert relative_error(jax.jacfwd(penalty)(batch[0]), expected[0]) < 1e-5
+    x, t = batch.astype(float)
+    change = (dense_penalty(x + 1e-6 * t, 4)[1] - dense_penalty(x - 1e-6 * t, 4)[1]) / 2e-6
+    assert relative_error(jax.jvp(jax.grad(penalty), (batch[0],), (batch[1],))[1], change) < 1e-4
+
+
+def test_no_gram_matrix_is_allocated():
+    shape = jax.ShapeDtypeStruct((100_000, 64), jnp.float32)
+    compiled = jax.jit(jax.value_and_grad(lambda x: gram_penalty(x, 16))).lower(shape).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * 100_000 * 64 * 4
+
+
+def test_as_a_regulariser_of_a_flax_model():
+    model = nnx.Embed(24, 8, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.adam(0.02), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda m: gram_penalty(m.embedding[...], 16))(model))
+
+    for _ in range(150):
+        step(model, optimizer)
+    assert np.abs(dense_cosines(model.embedding[...])).max() < 0.45  # it starts near 0.9
+
+
+def test_staged_exponent_and_custom_function():
+    x, tiling = gaussian(75, 9), choose_tiling(75, 9, size=32)
+    staged = jax.jit(lambda i: evaluate_log_norm(x, StagedExponent((4, 7, 2.5), i), tiling))
+    for stage, p in enumerate((4, 7, 2.5)):
+        value, gradient = dense_penalty(x, p)
+        assert float(staged(stage).loss) == pytest.approx(np.log(value), abs=1e-5)
+        assert relative_error(staged(stage).gradient, gradient / value) < 1e-4
+    value, gradient = dense_penalty(x, 4)
+    custom = jax.jit(lambda: evaluate_function(x, lambda c: c**4 + 0.001, tiling))()
+    assert float(custom.loss) == pytest.approx(value**4 + 0.001 * 75 * 74, rel=1e-5)
+    assert relative_error(custom.gradient, 4 * value**3 * gradient) < 1e-4
+    assert float(custom.coherence) == pytest.approx(np.abs(dense_cosines(x)).max(), abs=1e-6)
+
+
+@pytest.mark.parametrize(("precision", "bits"), [("tf32", 11), ("bfloat16", 8)])
+def test_cheap_products_round_as_their_format_does(precision, bits):
+    x, tiling = gaussian(200, 16), choose_tiling(200, 16)
+    value, gradient = dense_penalty(x, 4)
+    ours = jax.jit(lambda: evaluate_log_norm(x, Exponent(4), tiling, precision=precision))()
+    assert 2.0 ** -(bits + 3) < relative_error(ours.gradient, gradient / value) < 2.0 ** (3 - bits)
+
+
+@pytest.mark.parametrize(
+    ("shape", "p", "cause"),
+    [((1, 4), 4, "k ≥ 2"), ((4,), 4, "shape"), ((4, 4), 1.5, "p must"), ((4, 4), np.nan, "p must")],
+)
+def test_bad_input(shape, p, cause):
+    with pytest.raises(InputError, match=cause):
+        gram_penalty(np.ones(shape), p)
