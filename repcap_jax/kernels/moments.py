@@ -52,11 +52,12 @@ class Moments:
 
 def block_sums(
     rows: Float[Array, "rows d"], pilot: Float[Array, " d"], axis: str | None = None
-) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
-    """Σv and Σvvᵀ for v = u − `pilot`, over the rows that are not zero on all devices."""
+) -> tuple[Float[Array, " d+1"], Float[Array, "d d"]]:
+    """Σv, followed by Σ(v·pilot)², and Σvvᵀ, for v = u − `pilot` over all rows that are not zero."""
     units, inverse = unit_rows(rows)
     shifted = jnp.where(inverse > 0, units - pilot, 0)
-    sums = jnp.sum(shifted, axis=0), matmul(shifted.T, shifted, "float32")
+    along = jnp.sum(jnp.sum(shifted * pilot, axis=1) ** 2)
+    sums = jnp.append(jnp.sum(shifted, axis=0), along), matmul(shifted.T, shifted, "float32")
     return sums if axis is None else lax.psum(sums, axis)
 
 
@@ -89,9 +90,9 @@ def cosine_moments(
     step = size * mesh.size
 
     pilot = np.zeros(d, np.float32)
-    total, kept = np.zeros(d), 0
+    total, kept = np.zeros(d + 1), 0
     scatter = jax.device_put(np.zeros((d, d), np.float32), jax.NamedSharding(mesh, layout.SHARED))
-    pending = np.zeros(d)
+    pending = np.zeros(d + 1)
     for start in range(0, count, step):
         block, live = read_block(matrix, start, min(start + step, count), offset)
         if kept == 0 and live.any():
@@ -107,7 +108,8 @@ def cosine_moments(
     if kept < 2:
         raise InputError(f"Only {kept} of the {count} rows are not zero, and a cosine needs two.")
 
-    drift = (total + np.asarray(pending)) / kept
+    averages = (total + np.asarray(pending)) / kept
+    drift = averages[:d]
     covariance = np.asarray(scatter, np.float64)
     covariance /= kept
     covariance -= np.outer(drift, drift)
@@ -115,7 +117,9 @@ def cosine_moments(
     if kept <= d and count <= step:
         mu, sigma = _from_pairs(_units(block[live]))
     else:
-        mu, sigma = _from_covariance(kept, mean, covariance)
+        # Rows that cluster vary least along their mean, so mᵀCm read off C alone would cancel.
+        along = averages[d] - (drift @ pilot) ** 2 + drift @ covariance @ (mean + pilot)
+        mu, sigma = _from_covariance(kept, mean, covariance, along)
     return Moments(kept, count - kept, mu, sigma, mean, covariance)
 
 
@@ -124,9 +128,11 @@ def _units(rows: np.ndarray) -> np.ndarray:
     return wide / np.linalg.norm(wide, axis=1, keepdims=True)
 
 
-def _from_covariance(count: int, mean: np.ndarray, covariance: np.ndarray) -> tuple[float, float]:
+def _from_covariance(
+    count: int, mean: np.ndarray, covariance: np.ndarray, along: float
+) -> tuple[float, float]:
     spread = float(np.trace(covariance))  # 1 − |m|², without the cancellation
-    over_all = 2 * mean @ covariance @ mean + np.vdot(covariance, covariance)
+    over_all = 2 * along + np.vdot(covariance, covariance)
     variance = (count * over_all - spread**2) / (count - 1) - (spread / (count - 1)) ** 2
     return float(mean @ mean - spread / (count - 1)), math.sqrt(max(variance, 0))
 

@@ -1,0 +1,97 @@
+"""What the benchmarks share: fair timing, the machine's limit, and peak memory."""
+
+import json
+import platform
+import re
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import psutil
+
+from repcap_jax.kernels.tiles import matmul
+
+
+class Timing(NamedTuple):
+    """Seconds: the median call, the interquartile range, and the first call, which compiles."""
+
+    median: float
+    spread: float
+    first: float
+
+
+def seconds(call: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - began
+
+
+def side_by_side(calls: Mapping[str, Callable[[], Any]], repeats: int = 7) -> dict[str, Timing]:
+    """Times the calls in turn, round after round, so that a drift in speed hits all alike."""
+    first = {name: seconds(call) for name, call in calls.items()}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(repeats):
+        for name, call in calls.items():
+            time.sleep(0.05)  # the other library's threads spin for a moment after its call
+            samples[name].append(seconds(call))
+    return {
+        name: Timing(statistics.median(times), _spread(times), first[name])
+        for name, times in samples.items()
+    }
+
+
+def _spread(times: list[float]) -> float:
+    low, _, high = statistics.quantiles(times, method="inclusive") if times[1:] else (0, 0, 0)
+    return high - low
+
+
+def gemm_rate(precision: str = "float32") -> float:
+    """FLOP/s of a square matrix product on the default device: the better of two sizes."""
+    product = jax.jit(lambda a: matmul(a, a, precision))
+
+    def rate(n: int) -> float:
+        square = jnp.ones((n, n))
+        return 2 * n**3 / side_by_side({"": lambda: product(square)})[""].median
+
+    return max(map(rate, (2048, 3072) if jax.default_backend() == "cpu" else (8192, 16384)))
+
+
+def hardware() -> str:
+    """The device's name, to stand beside any figure."""
+    device = jax.devices()[0]
+    if device.platform != "cpu":
+        return f"{jax.device_count()} × {device.device_kind}"
+    found = re.search(r"model name\s*: (.*)", _read("/proc/cpuinfo"))
+    return f"{found[1] if found else platform.processor()}, {psutil.cpu_count()} cores"
+
+
+def peak_resident_bytes() -> int:
+    """The most memory that this process has held."""
+    # Linux lets a child inherit its parent's ru_maxrss, but not its VmHWM.
+    if found := re.search(r"VmHWM:\s*(\d+) kB", _read("/proc/self/status")):
+        return int(found[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _read(path: str) -> str:
+    return Path(path).read_text() if Path(path).exists() else ""
+
+
+def in_fresh_process(code: str) -> dict[str, float]:
+    """Runs Python `code` alone, and returns its `seconds`, start-up included, and `peak_bytes`."""
+    report = (
+        "\nimport json; from benchmarks.timing import peak_resident_bytes"
+        "\nprint(); print(json.dumps({'peak_bytes': peak_resident_bytes()}))"
+    )
+    began = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-c", code + report], stdout=subprocess.PIPE, text=True, check=True
+    )
+    return {"seconds": time.perf_counter() - began, **json.loads(done.stdout.splitlines()[-1])}
