@@ -1,0 +1,47 @@
+"""Lists of (k, d) cells, with or without the ε that was reached in each."""
+
+from pathlib import Path
+from typing import Any
+
+from repcap_jax.errors import InputError
+from repcap_jax.tables.reader import Column, Record, read_table
+
+_K = Column("k", ("vectors", "num_vectors", "n_vectors"))
+_D = Column("d", ("dim", "dimension", "dimensions", "d_model"))
+_EPSILON = Column("epsilon", ("eps", "ε", "coherence"))
+_LABELS = [Column(name, numeric=False, required=False) for name in ("method", "settings")]
+_BARE = ("k", "d", "epsilon")  # the order in the paper's JSON files
+_LARGEST = 10**15
+
+
+def read_cells(path: str | Path) -> list[tuple[int, int]]:
+    """The distinct (k, d) of a table, of bare `k,d` lines or of the paper's JSON, in order."""
+    return list(dict.fromkeys(map(_cell, read_table(Path(path), [_K, _D], bare=_BARE))))
+
+
+def read_results(path: str | Path) -> list[dict[str, Any]]:
+    """Rows with `k`, `d`, `epsilon`, `method` and `settings`. The last two may be empty."""
+    rows = []
+    for record in read_table(Path(path), [_K, _D, _EPSILON, *_LABELS], bare=_BARE):
+        k, d = _cell(record)
+        if not 0 <= (epsilon := float(record.numbers["epsilon"])) <= 1:
+            raise InputError(
+                f"{record.place}: epsilon must lie between 0 and 1, but is {epsilon:g}. "
+                "It is the largest |cosine|, as a fraction."
+            )
+        rows.append({"k": k, "d": d, "epsilon": epsilon, **record.texts})
+    return rows
+
+
+def _cell(record: Record) -> tuple[int, int]:
+    return _whole(record, "k", 2), _whole(record, "d", 1)
+
+
+def _whole(record: Record, name: str, least: int) -> int:
+    number = record.numbers[name]
+    if not least <= number <= _LARGEST or number != int(number):
+        raise InputError(
+            f"{record.place}: {name} must be a whole number from {least} to {_LARGEST:.0e}, "
+            f"but is {number}. Correct it or remove the row."
+        )
+    return int(number)

@@ -1,0 +1,100 @@
+"""What is proven about k lines in R^d whose cosines are at most ε in size.
+
+Each bound comes in both directions: the least ε for k, and log10 of the most k for ε.
+"""
+
+import math
+
+from repcap_jax.theory.sphere import bisect, log_tail
+
+_LN10 = math.log(10)
+
+
+def coherence_lower_bound(k: float, d: int) -> float:
+    """No k unit vectors in R^d have a smaller coherence: the best of the three bounds."""
+    return max(welch_bound(k, d), orthoplex_bound(k, d), levenshtein_bound(k, d))
+
+
+def log10_upper_bound(d: int, epsilon: float) -> float:
+    """No more lines fit in R^d at coherence ε: the best of the three bounds, as log10."""
+    return min(log10_welch(d, epsilon), log10_orthoplex(d, epsilon), log10_levenshtein(d, epsilon))
+
+
+def welch_bound(k: float, d: int) -> float:
+    """ε² ≥ (k − d) / (d(k − 1)), which equiangular tight frames meet."""
+    return math.sqrt((k - d) / (k - 1) / d) if k > d else 0.0
+
+
+def log10_welch(d: int, epsilon: float) -> float:
+    """k ≤ d(1 − ε²) / (1 − dε²). It says nothing from ε = 1/√d on."""
+    room = 1 - d * epsilon**2
+    return math.log10(d * (1 - epsilon**2) / room) if room > 0 else math.inf
+
+
+def orthoplex_bound(k: float, d: int) -> float:
+    """ε ≥ 1/√d once there are more than d(d + 1)/2 lines."""
+    return 1 / math.sqrt(d) if k > d * (d + 1) // 2 else 0.0
+
+
+def log10_orthoplex(d: int, epsilon: float) -> float:
+    """k ≤ d(d + 1)/2 below ε = 1/√d."""
+    # The bound jumps at 1/√d, so a rounded 1/√d must not count as lying below it.
+    return math.log10(d * (d + 1) // 2) if d * epsilon**2 < 1 - 1e-12 else math.inf
+
+
+def levenshtein_bound(k: float, d: int) -> float:
+    """The least ε at which Levenshtein's bound allows k lines."""
+    if k <= d * (d + 1) // 2:  # degree 1 is Welch's bound
+        return welch_bound(k, d)
+    if d <= 2:  # in the plane it is met by equal angles
+        return math.cos(math.pi / k) if d == 2 else 1.0
+    wanted = math.log10(k)
+    return bisect(lambda epsilon: log10_levenshtein(d, epsilon) >= wanted, 0.0, 1.0)[0]
+
+
+def log10_levenshtein(d: int, epsilon: float) -> float:
+    """Levenshtein's linear-programming bound, at the degree n that is best for ε.
+
+    With Q[d, n] the Gegenbauer polynomial of the sphere in R^d, scaled to Q(1) = 1,
+
+        k ≤ binomial(d + n − 2, n − 1) · (1 − Q[d + 2, n − 1](ε) / Q[d, n + 1](ε))
+
+    for ε between the largest zeros of Q[d + 2, n] and Q[d + 2, n + 1]. The polynomials underflow,
+    so only the ratios of successive ones are computed. Where the degree would be out of reach
+    (ε very near 1), the looser bound from the volume of disjoint caps stands in.
+    """
+    if epsilon >= 1:
+        return math.inf
+    if d == 1 or epsilon <= 0:
+        return math.log10(d)
+    most = min(20_000 + 10 * d, 1_000_000)
+    least = d / 2 * (1 / math.sqrt(1 - epsilon**2) - 1)
+    ratio = epsilon  # Q[d + 2, n] / Q[d + 2, n − 1]
+    for n in range(1, most if least < most else 0):
+        two_steps = ((2 * n + d) * epsilon * ratio - n) / (n + d)
+        if two_steps <= 0:
+            excess = (d - 1) * (2 * n + d) / (n * (n + 1) - (n + d) * (n + d - 1) * two_steps)
+            return (_log_binomial(d + n - 2, n - 1) + math.log1p(excess)) / _LN10
+        ratio = two_steps / ratio
+    half_angle = math.nextafter(math.sqrt((1 + epsilon) / 2), 2)
+    return -log_tail(d, half_angle) / _LN10
+
+
+def _log_binomial(n: int, m: int) -> float:
+    # A difference of lgammas loses the digits that the tight cases need.
+    if min(m, n - m) <= 100:
+        return math.log(math.comb(n, m))
+    return math.lgamma(n + 1) - math.lgamma(m + 1) - math.lgamma(n - m + 1)
+
+
+def greedy_bound(k: float, d: int) -> float:
+    """A coherence at which k lines are proven to exist, though no vectors come with the proof."""
+    if k <= d:
+        return 0.0
+    wanted = math.log10(k)
+    return bisect(lambda epsilon: log10_greedy(d, epsilon) >= wanted, 0.0, 1.0)[1]
+
+
+def log10_greedy(d: int, epsilon: float) -> float:
+    """At least 1 / P(|cos| > ε) lines exist: until their caps cover the sphere, one more fits."""
+    return max(math.log10(d), -log_tail(d, epsilon) / _LN10)

@@ -1,0 +1,133 @@
+"""Laws that give a packing's ε from k and d: their forms, and the paper's constants."""
+
+import math
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from repcap_jax.errors import InputError
+from repcap_jax.theory.sphere import bisect
+
+Floats = NDArray[np.float64]
+
+_LOG_LARGEST = math.log(sys.float_info.max) - 1e-9
+
+
+@dataclass(frozen=True)
+class Form:
+    """The shape of a law, whose constants are still to be fitted.
+
+    Attributes:
+        name: The `law` key of its rows.
+        epsilon: ε as `epsilon(k, d, *constants)` on float arrays. It must grow with k.
+        start: The constants' names and first guesses, in the order that `epsilon` takes them.
+        zero_up_to_d: Whether to predict 0 for k ≤ d, where `epsilon` is then not called.
+        log_k: ln k as `log_k(d, epsilon, *constants)`. Without it, k is found by bisection,
+            up to 1e308.
+
+    Example:
+        >>> power = Form("power", lambda k, d, C, a: C * k**a / d**0.5, {"C": 1.0, "a": 0.1})
+    """
+
+    name: str
+    epsilon: Callable[..., Floats]
+    start: Mapping[str, float]
+    zero_up_to_d: bool = field(default=True, kw_only=True)
+    log_k: Callable[..., float] | None = field(default=None, kw_only=True)
+
+    def predict(self, k: ArrayLike, d: ArrayLike, constants: ArrayLike) -> Floats:
+        """ε in every cell, for these constants."""
+        k, d = np.broadcast_arrays(np.asarray(k, np.float64), np.asarray(d, np.float64))
+        crowded = k > d if self.zero_up_to_d else np.full(k.shape, True)
+        epsilon = np.zeros(k.shape)
+        with np.errstate(all="ignore"):  # a fit tries wild constants on its way
+            epsilon[crowded] = self.epsilon(k[crowded], d[crowded], *np.asarray(constants))
+        return epsilon
+
+    def log10_capacity(self, d: int, epsilon: float, constants: ArrayLike) -> float:
+        """log10 of the k at which the law reaches ε, and at least that of d."""
+
+        def reached(log_k: float) -> bool:
+            return bool(self.predict(math.exp(log_k), d, constants) > epsilon)
+
+        if self.log_k is not None:
+            with np.errstate(all="ignore"):
+                log_k = float(
+                    self.log_k(np.float64(d), np.float64(epsilon), *np.asarray(constants))
+                )
+        elif reached(_LOG_LARGEST):
+            log_k = bisect(reached, math.log(d), _LOG_LARGEST)[0]
+        else:
+            log_k = math.inf
+        return log_k / math.log(10) if log_k > math.log(d) else math.log10(d)
+
+
+@dataclass(frozen=True)
+class Law:
+    """A form with its constants.
+
+    Attributes:
+        k_range, d_range: The least and the largest value among the cells it was fitted to.
+        resamples: The constants again, for each bootstrap resample of those cells.
+    """
+
+    form: Form
+    constants: Mapping[str, float]
+    k_range: tuple[int, int]
+    d_range: tuple[int, int]
+    resamples: tuple[tuple[float, ...], ...] = field(default=(), repr=False)
+
+    def epsilon(self, k: ArrayLike, d: ArrayLike) -> Floats:
+        """The ε that the law predicts for k vectors in R^d."""
+        return self.form.predict(k, d, list(self.constants.values()))
+
+    def log10_capacity(self, d: int, epsilon: float) -> float:
+        """log10 of the number of vectors that the law fits into R^d at ε."""
+        return self.form.log10_capacity(d, epsilon, list(self.constants.values()))
+
+
+JL = Form(
+    "jl",
+    lambda k, d, C: np.sqrt(C * np.log(k) / d),
+    {"C": 1.0},
+    zero_up_to_d=False,
+    log_k=lambda d, epsilon, C: d * epsilon**2 / C,
+)
+
+RATIO = Form(
+    "ratio",
+    lambda k, d, C: np.sqrt(C * np.log(k / d) / d),
+    {"C": 1.0},
+    log_k=lambda d, epsilon, C: np.log(d) + d * epsilon**2 / C,
+)
+
+FULL = Form(
+    "full",
+    lambda k, d, C, a, b, c: np.sqrt(C * np.maximum(a * np.log(k) - np.log(d), 0) ** b / d**c),
+    {"C": 1.0, "a": 1.0, "b": 1.0, "c": 1.0},
+    log_k=lambda d, epsilon, C, a, b, c: (np.log(d) + (d**c * epsilon**2 / C) ** (1 / b)) / a,
+)
+
+FORMS = {form.name: form for form in (JL, RATIO, FULL)}
+
+# Fitted to the paper's sweep. Its text rounds to three digits, which moves Table 1 by up to 2.6%.
+_PAPER_CONSTANTS = {
+    "jl": {"C": 0.7068},
+    "ratio": {"C": 1.2934},
+    "full": {"C": 0.45809, "a": 1.06680, "b": 1.44738, "c": 0.97197},
+}
+
+
+def named_form(name: str) -> Form:
+    """The built-in form of this name."""
+    if name not in FORMS:
+        raise InputError(f"There is no law {name!r}. Choose from {', '.join(FORMS)}.")
+    return FORMS[name]
+
+
+def paper_law(name: str = "full") -> Law:
+    """A built-in form, as fitted to the paper's sweep."""
+    return Law(named_form(name), _PAPER_CONSTANTS[name], (2000, 32000), (32, 4096))
