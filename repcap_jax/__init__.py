@@ -9,7 +9,16 @@ from typing import Any
 __version__ = "0.1.0"
 
 _EXPORTS = {
+    "gram_penalty": "kernels.penalty",
+    "coherence": "kernels.coherence",
+    "pack": "packing.pack",
+    "Packing": "packing.pack",
+    "sweep": "packing.sweep",
+    "load_sweep": "packing.store",
+    "Sweep": "packing.store",
     "RepcapError": "errors",
+    "InputError": "errors",
+    "Interrupted": "errors",
     "RepcapWarning": "errors",
 }
 

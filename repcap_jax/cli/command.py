@@ -85,8 +85,11 @@ def print_rows(rows: formats.Rows, options: flags.FlagValues, *, brief: Sequence
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[str, float, float], None]]:
+def progress(*, shown: bool = True) -> Iterator[Callable[[str, float, float], None]]:
     """Yields the library's progress callback, `(label, done, total)`, drawn with an ETA."""
+    if not shown:
+        yield lambda label, done, total: None
+        return
     if not sys.stderr.isatty():
         yield _ProgressLog()
         return

@@ -1,12 +1,14 @@
 """The `repcap` entry point. It imports a command's module only to run it."""
 
+import contextlib
 import importlib
 import os
 import sys
 from collections.abc import Sequence
 
-from repcap_jax import __version__
+from repcap_jax import __version__, storage
 from repcap_jax.cli import command
+from repcap_jax.errors import StorageError
 
 COMMANDS = {
     "pack": "place k unit vectors in R^d as near to orthogonal as possible",
@@ -37,7 +39,17 @@ def run(arguments: Sequence[str]) -> int:
     return command.execute(module.__doc__ or "", module.define_flags(), module.run, arguments[1:])
 
 
+def _keep_compiled_programs() -> None:
+    """Turns on JAX's compilation cache, unless the user has set it or it cannot be written."""
+    folder = storage.cache_folder() / "compiled"
+    with contextlib.suppress(StorageError):
+        storage.require_writable(folder, folder=True)
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+
+
 def main() -> None:
+    _keep_compiled_programs()
     try:
         status = run(sys.argv[1:])
         sys.stdout.flush()

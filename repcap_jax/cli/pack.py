@@ -1,0 +1,75 @@
+"""usage: repcap pack --k=K --d=D [flags]
+
+Places k unit vectors in R^d, and prints epsilon, the largest |cos| between two of them.
+With --out, an interrupted run saves its state beside that file, and the same command resumes.
+"""
+
+from pathlib import Path
+
+from absl import flags
+
+from repcap_jax import storage
+from repcap_jax.cli import cluster, command, packing_flags
+from repcap_jax.errors import InputError
+from repcap_jax.packing.settings import make_settings, require_cell
+
+
+def define_flags() -> flags.FlagValues:
+    options = packing_flags.define()
+    flags.DEFINE_integer("k", None, "How many vectors.", flag_values=options)
+    flags.DEFINE_integer("d", None, "Their dimension.", flag_values=options)
+    flags.DEFINE_integer("seed", 0, "With the cell, it fixes the result.", flag_values=options)
+    flags.DEFINE_string("out", None, "A .npy file for the vectors, [k, d].", options)
+    return options
+
+
+def run(options: flags.FlagValues, arguments: list[str]) -> int:
+    command.no_arguments(arguments)
+    if options.k is None or options.d is None:
+        raise InputError("pack needs --k and --d, as in: repcap pack --k=1000 --d=64")
+    require_cell(options.k, options.d)
+    settings = packing_flags.method_options(options)
+    make_settings(**settings)
+    out = Path(options.out) if options.out else None
+    if out and out.suffix != ".npy":
+        raise InputError(f"--out must name a .npy file, not {options.out!r}.")
+    writes = cluster.join(options)
+
+    import numpy as np
+
+    from repcap_jax.packing.pack import pack
+
+    if out and writes:
+        storage.require_writable(out)
+    with command.progress(shown=writes) as progress:
+        packing = pack(
+            options.k,
+            options.d,
+            seed=options.seed,
+            devices=options.devices,
+            checkpoint=out.parent if out else None,
+            checkpoint_seconds=options.checkpoint_seconds,
+            progress=progress,
+            **settings,
+        )
+    if not writes:
+        return command.SUCCESS
+    try:
+        if out:
+            with storage.atomic_write(out) as file:
+                np.save(file, packing.vectors)
+    finally:
+        command.print_rows(packing.rows(), options, brief=packing_flags.BRIEF)
+    if options.target and packing.epsilon > options.target:
+        proven = " No packing can meet it." if options.target < packing.lower_bound else ""
+        command.note(f"note: The target {options.target:g} was not met.{proven}")
+    if construction := packing_flags.tighter_construction(packing.rows()[0]):
+        command.note(
+            f"note: The construction {construction.name} is tighter, at ε = "
+            f"{construction.coherence:.5g}. Use --method=construct or --method=best."
+        )
+    if options.figures:
+        from repcap_jax.report.packing_figures import draw_trace
+
+        draw_trace(packing, Path(options.figures))
+    return command.SUCCESS

@@ -1,0 +1,138 @@
+"""usage: repcap sweep --k=LIST --d=LIST [--out=DIR] [flags]
+       repcap sweep --cells=FILE [--out=DIR] [flags]
+       repcap sweep --out=DIR
+
+Packs every cell, and keeps a record of each in DIR. Run again, it does only what is missing.
+With no cells, it prints what DIR holds, also while a sweep is running there.
+Exit status: 1 if a cell failed, 75 if interrupted (run the same command to continue).
+"""
+
+import re
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from repcap_jax.cli import cluster, command, packing_flags
+from repcap_jax.errors import InputError
+from repcap_jax.packing.settings import make_settings
+
+_MOST_VALUES = 100_000
+
+
+def define_flags() -> flags.FlagValues:
+    options = packing_flags.define()
+    flags.DEFINE_list("k", None, "Counts: numbers, and ranges FIRST:LAST:STEP.", options)
+    flags.DEFINE_list("d", None, "Dimensions, likewise. Every k is paired with every d.", options)
+    flags.DEFINE_string("cells", None, "A table with the columns k and d.", options)
+    flags.DEFINE_list("seed", "0", "Seeds, like --k. Every cell runs with each.", options)
+    flags.DEFINE_string("out", None, "The sweep's folder.", options)
+    flags.DEFINE_boolean("keep_vectors", False, "Store each cell's vectors too.", options)
+    flags.DEFINE_string("shard", None, "I/N: do share I, from 0, of N of equal cost.", options)
+    flags.DEFINE_boolean("dry_run", False, "List each cell's memory and time, and stop.", options)
+    return options
+
+
+def run(options: flags.FlagValues, arguments: list[str]) -> int:
+    command.no_arguments(arguments)
+    if options.out and not (options.k or options.d or options.cells):
+        return _show_folder(options)
+    cells, seeds, shard = _cells(options), _numbers("seed", options.seed), _shard(options.shard)
+    method_options = packing_flags.method_options(options)
+    settings = make_settings(**method_options)
+    if options.keep_vectors and not options.out:
+        raise InputError("--keep_vectors needs a folder to keep them in. Give --out=DIR.")
+    writes = cluster.join(options)
+
+    from repcap_jax.kernels.devices import select_devices
+    from repcap_jax.packing.forecast import forecast
+    from repcap_jax.packing.grid import list_tasks
+    from repcap_jax.packing.sweep import sweep
+
+    if options.dry_run:
+        tasks, devices = list_tasks(cells, seeds, shard, settings), select_devices(options.devices)
+        rows = forecast(tasks, settings, devices, Path(options.out) if options.out else None)
+        if writes:
+            _show_forecast(rows, len(devices), options)
+        return command.SUCCESS
+    with command.progress(shown=writes) as progress:
+        result = sweep(
+            cells,
+            options.out,
+            seeds=seeds,
+            keep_vectors=options.keep_vectors,
+            shard=shard,
+            devices=options.devices,
+            checkpoint_seconds=options.checkpoint_seconds,
+            progress=progress,
+            **method_options,
+        )
+    if writes:
+        _show(result.rows(), options)
+        if beaten := sum(bool(packing_flags.tighter_construction(row)) for row in result.rows()):
+            command.note(f"note: A construction is tighter in {beaten} cell(s). See --method=best.")
+        if result.failures:
+            command.note(f"{len(result.failures)} cell(s) failed, and {len(result)} are finished.")
+    return command.PARTIAL_FAILURE if result.failures else command.SUCCESS
+
+
+def _show_folder(options: flags.FlagValues) -> int:
+    from repcap_jax.packing.store import load_sweep
+
+    rows = load_sweep(options.out).rows()
+    if not rows:
+        command.note(f"note: {options.out} holds no finished cell. Give --k and --d to run some.")
+    _show(rows, options)
+    return command.SUCCESS
+
+
+def _show(rows: list[dict[str, Any]], options: flags.FlagValues) -> None:
+    command.print_rows(rows, options, brief=(*packing_flags.BRIEF, "settings"))
+    if options.figures and rows:
+        from repcap_jax.report.packing_figures import draw_sweep
+
+        draw_sweep(rows, Path(options.figures))
+
+
+def _show_forecast(rows: list[dict[str, Any]], devices: int, options: flags.FlagValues) -> None:
+    command.print_rows(rows, options)
+    pending = [row for row in rows if row["status"] == "pending"]
+    seconds = sum(row["estimated_seconds"] * row["devices"] / devices for row in pending)
+    command.note(
+        f"{len(pending)} of {len(rows)} cells to do: about {timedelta(seconds=round(seconds))} on "
+        f"{devices} device(s), if every cell takes all its steps."
+    )
+
+
+def _cells(options: flags.FlagValues) -> list[tuple[int, int]]:
+    if options.cells and not (options.k or options.d):
+        from repcap_jax.tables.cells import read_cells
+
+        return read_cells(Path(options.cells))
+    if options.k and options.d and not options.cells:
+        return [(k, d) for k in _numbers("k", options.k) for d in _numbers("d", options.d)]
+    raise InputError("Give --k and --d, or else --cells, as in: repcap sweep --k=200,400 --d=16,32")
+
+
+def _numbers(name: str, items: Sequence[str]) -> list[int]:
+    numbers: list[int] = []
+    for item in items:
+        found = re.fullmatch(r"(-?\d+)(?::(\d+)(?::([1-9]\d*))?)?", item)
+        span = found and range(int(found[1]), int(found[2] or found[1]) + 1, int(found[3] or 1))
+        if not span or span[_MOST_VALUES:]:
+            raise InputError(
+                f"--{name} takes whole numbers and ranges FIRST:LAST:STEP of up to "
+                f"{_MOST_VALUES:,} values, such as 100,2000:8000:2000, not {item!r}."
+            )
+        numbers += span
+    return numbers
+
+
+def _shard(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"(\d+)/(\d+)", text)):
+        raise InputError(f"--shard must be I/N, such as 0/4, not {text!r}.")
+    return int(found[1]), int(found[2])

@@ -1,0 +1,71 @@
+"""`sweep`: many cells, each packed once, in a folder that survives being killed."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from repcap_jax import storage
+from repcap_jax.kernels import devices as layout
+from repcap_jax.packing.grid import list_tasks
+from repcap_jax.packing.job import CHECKPOINT_SECONDS, Progress, require_interval, stop_on_signals
+from repcap_jax.packing.packers import choose_packer
+from repcap_jax.packing.scheduler import Scheduler
+from repcap_jax.packing.store import Shelf, Sweep
+
+
+def sweep(
+    cells: Iterable[tuple[int, int]],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    packer: Callable[..., Any] | None = None,
+    label: str | None = None,
+    seeds: int | Iterable[int] = 0,
+    keep_vectors: bool = False,
+    shard: tuple[int, int] | None = None,
+    devices: layout.Devices = None,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Sweep:
+    """Packs every (k, d) cell with every seed. With a folder, only what it lacks is computed.
+
+    A cell that fails does not stop the others: it draws a warning and goes into `.failures`. With
+    a folder, SIGTERM, SIGUSR1 and Ctrl-C save the running cells and raise `Interrupted`.
+
+    Args:
+        cells: Any (k, d) pairs.
+        out: The folder. Runs with other settings may share it, and never mix.
+        packer: Your own `packer(k, d)`, which returns [k, d] vectors or a `Packing`. It also gets
+            `seed=` if it takes one. ε is measured from its vectors.
+        label: Its name in the `method` column and in the folder. Without one, it goes by the
+            function's name, and its cells are redone when its code or bound constants change.
+        seeds: One seed, or several.
+        keep_vectors: Keep each cell's vectors, for `.vectors(k, d)`.
+        shard: (I, N) does share I, from 0, of N shares of equal cost.
+        devices: How many devices to use, or which. By default, all.
+        checkpoint_seconds: How often a running cell saves its state.
+        progress: Called with a label, the work done and the work in all.
+        **options: As in `pack`: `method`, `steps`, `restarts`, `target`, `precision`, `p`,
+            `numerator` and `trials`.
+
+    >>> [round(row["epsilon"], 2) for row in sweep([(3, 2), (4, 8)]).rows()]
+    [0.5, 0.0]
+    """
+    chosen = choose_packer(packer, label, options)
+    tasks = list_tasks(cells, seeds, shard, chosen.settings)
+    scheduler = Scheduler(
+        chosen,
+        layout.select_devices(devices),
+        None if out is None else Shelf(Path(out), chosen.identity),
+        keep_vectors,
+        require_interval(checkpoint_seconds),
+        progress,
+    )
+    if out is not None:
+        scheduler.team.by_leader(lambda: storage.require_writable(Path(out), folder=True))
+    # A user's packer has no state to save, and cannot be asked to pause.
+    with stop_on_signals(scheduler.stop, enabled=out is not None and not chosen.custom):
+        scheduler.run(tasks)
+    records = tuple(scheduler.records[task] for task in tasks if task in scheduler.records)
+    return Sweep(records, {(k, d, seed): why for (k, d, seed), why in scheduler.failures.items()})
