@@ -1,0 +1,172 @@
+"""The best explicit packing for a cell: a direct sum of catalogue blocks, padded with axes.
+
+Blocks in orthogonal subspaces add their lines and keep the worst of their coherences, so the most
+lines within ε is an unbounded knapsack over the dimensions. It is solved exactly.
+"""
+
+import collections
+import dataclasses
+import functools
+import math
+import numbers
+
+import numpy as np
+
+from repcap_jax.errors import InputError, require_integer
+from repcap_jax.theory import catalogue
+from repcap_jax.theory.catalogue import Block
+
+# Blocks are listed up to this dimension. A wider space takes copies of the best sum.
+_WIDEST = 2**18
+_LOOSEST = 1 - 1e-9
+_FINEST_GRID = 2**30  # any finer, and neighbours have a cosine of 1 in float64
+_LOG_RANGE = 600.0  # of float64, with room for sums
+
+
+@dataclasses.dataclass(frozen=True)
+class Construction:
+    """The first k lines of a direct sum in R^d.
+
+    Attributes:
+        coherence: What the formulas guarantee. The k lines may measure less, and never more.
+        parts: Each block with its number of copies. They take up rows and columns in this order.
+    """
+
+    k: int
+    d: int
+    coherence: float
+    parts: tuple[tuple[Block, int], ...]
+
+    @property
+    def name(self) -> str:
+        return " + ".join(f"{n}x {block.name}" if n > 1 else block.name for block, n in self.parts)
+
+
+def log10_constructible(d: int, epsilon: float) -> float:
+    """log10 of the most lines in R^d that a construction holds at a coherence of at most ε.
+
+    >>> round(10 ** log10_constructible(256, 1 / 16))
+    33024
+    """
+    d = require_integer("d", d, 1)
+    if not (isinstance(epsilon, numbers.Real) and float(epsilon) >= 0):
+        raise InputError(f"epsilon must be a number of at least 0, but is {epsilon!r}.")
+    return math.inf if epsilon >= 1 else math.log10(_lines(_largest_sum(d, float(epsilon))))
+
+
+def best_construction(k: int, d: int) -> Construction:
+    """The construction with the least guaranteed coherence for k lines in R^d.
+
+    >>> best = best_construction(32000, 256)
+    >>> best.name, best.coherence
+    ('kerdock(m=8)', 0.0625)
+    """
+    return _best(require_integer("k", k, 2), require_integer("d", d, 1))
+
+
+@functools.lru_cache(maxsize=1024)
+def _best(k: int, d: int) -> Construction:
+    if k <= d:
+        return _first_lines(k, d, [(_axes(k), 1)])
+    best = _fallback(k, d)
+    low = math.sqrt((k - d) / (d * (k - 1))) * (1 - 1e-6)  # Welch's bound
+    # Coherences are discrete. Asking for just under the best ends the bisection as soon as it can.
+    high, just_under = min(best.coherence, _LOOSEST), False
+    while low < (under := high * (1 - 1e-9)):
+        epsilon = under if just_under else min(math.sqrt(low * high), under)
+        parts = _largest_sum(d, epsilon)
+        if _lines(parts) >= k:
+            best = _first_lines(k, d, parts)
+            high, just_under = best.coherence, not just_under
+        else:
+            low, just_under = epsilon, False
+    return best
+
+
+def _fallback(k: int, d: int) -> Construction:
+    """A family with any number of lines."""
+    if d == 1 or math.log(k) > (d - 1) * math.log(_FINEST_GRID):
+        block = Block("repeat", (), 1, k, 1.0)
+    elif d == 2:
+        block = catalogue.polygon(k).block(0)
+    else:
+        n = min(d, k.bit_length() + 1)
+        side = max(2, int(math.exp((math.log(k) - math.log(n)) / (n - 1))))
+        while (block := catalogue.cube(n, side).block(0)).size < k:
+            side += 1
+    return _first_lines(k, d, [(block, 1)])
+
+
+def _axes(n: int) -> Block:
+    return Block("axes", (("n", n),), n, n, 0.0)
+
+
+def _lines(parts: list[tuple[Block, int]]) -> int:
+    return sum(block.size * copies for block, copies in parts)
+
+
+def _first_lines(k: int, d: int, parts: list[tuple[Block, int]]) -> Construction:
+    needed: list[tuple[Block, int]] = []
+    for block, copies in parts:
+        if (missing := k - _lines(needed)) > 0:
+            needed.append((block, min(copies, -(-missing // block.size))))
+    return Construction(k, d, max(block.coherence for block, _ in needed), tuple(needed))
+
+
+def _largest_sum(d: int, epsilon: float) -> list[tuple[Block, int]]:
+    """The direct sum with the most lines, as blocks with their copies, the largest first."""
+    copies: collections.Counter[Block] = collections.Counter()
+    whole, rest = divmod(d, _WIDEST)
+    for width, times in ((_WIDEST, whole), (rest, 1)):
+        if times and epsilon * width * catalogue.ROUNDING >= 1:  # no block is under 1/d
+            for block in _best_blocks(width, min(epsilon, _LOOSEST)):
+                copies[block] += times
+    parts = sorted(copies.items(), key=lambda part: -part[0].size)
+    spare = d - sum(block.dimension * n for block, n in parts)
+    return [*parts, (_axes(spare), 1)] if spare else parts
+
+
+def _best_blocks(d: int, epsilon: float) -> list[Block]:
+    tables = list(catalogue.members(d, epsilon))
+    starts = np.cumsum([0, *(len(table.dimension) for table in tables)])
+    width = np.concatenate([table.dimension for table in tables])
+    coherence = np.concatenate([table.coherence for table in tables])
+    ids = np.flatnonzero((width <= d) & (coherence <= epsilon * catalogue.ROUNDING))
+    if not len(ids):
+        return []
+    log_size = np.concatenate([table.log_size() for table in tables])[ids]
+    # A block's gain is its lines beyond the axes that it displaces.
+    shift = max(log_size.max() - _LOG_RANGE, 0)
+    gain = np.rint(np.exp(log_size - shift)) - width[ids] * math.exp(-shift)
+    # Only a block that gains more than every narrower one can be of use.
+    order = np.lexsort((coherence[ids], -gain, width[ids]))
+    ids, gain = ids[order], gain[order]
+    useful = gain > np.maximum.accumulate(np.append(0, gain[:-1]))
+    ids, gain = ids[useful], gain[useful]
+    chosen = ids[_knapsack(width[ids], gain, d)] if len(ids) else ids
+    owners = np.searchsorted(starts, chosen, side="right") - 1
+    return [tables[t].block(i - starts[t]) for t, i in zip(owners, chosen, strict=True)]
+
+
+def _knapsack(width: np.ndarray, gain: np.ndarray, room: int) -> list[int]:
+    """Items, with repeats, of the most gain in `room`. Widths and gains both ascend."""
+    # The densest item of the optimum is at least as dense as any solution, which leaves a table
+    # for the room beside it only. That is usually small, since gains grow faster than widths.
+    reachable = np.max(room // width * gain)
+    leaders = np.flatnonzero(gain / width * room * catalogue.ROUNDING >= reachable)
+    table = np.zeros(room - width[leaders[0]] + 1)
+    items = []
+    for item, step in enumerate(width[width < len(table)].tolist()):
+        if (worth := gain[item]) > table[step]:
+            items.append(item)
+            while step < len(table):
+                np.maximum(table[step:], table[:-step] + worth, out=table[step:])
+                step, worth = 2 * step, 2 * worth
+
+    chosen, options = [], leaders
+    while len(options):
+        totals = gain[options] + table[room - width[options]]
+        chosen.append(int(options[np.argmax(totals)]))
+        room -= width[chosen[-1]]
+        options = np.array(items, int)[width[items] <= room]
+    return chosen
