@@ -149,9 +149,9 @@ def _split(
     number = first + 1
     try:
         for fields in reader:
-            if strict and reader.line_num == len(lines) and fields and "\n" in fields[-1]:
-                if "".join(lines[number - first - 1 :]).count('"') % 2:
-                    raise csv.Error("a quote is never closed")
+            runs_out = reader.line_num == len(lines) and "\n" in "".join(fields[-1:])
+            if strict and runs_out and "".join(lines[number - first - 1 :]).count('"') % 2:
+                raise csv.Error("a quote is never closed")
             if any(field.strip().strip("-=:+") for field in fields):
                 yield number, [field.strip() for field in fields]
             number = first + reader.line_num + 1
@@ -174,10 +174,9 @@ def _delimited_rows(
         _, fields = next(_split(path, lines, delimiter), (0, []))
         fields = fields[: len(fields) - fields[-1:].count("")]
         names = list(bare[: len(fields)])
-        separate = not any(field.endswith(",") for field in fields)
-        if separate and len(names) == len(fields) and all(map(numerals.is_number, fields)):
-            if _positions(names, columns, str(path)):
-                return delimiter, list(_body(path, lines, delimiter, 0, names, columns))
+        numbers = all(numerals.is_number(field) and field[-1] != "," for field in fields)
+        if numbers and len(names) == len(fields) and _positions(names, columns, str(path)):
+            return delimiter, list(_body(path, lines, delimiter, 0, names, columns))
     number, opening = next((n, line.strip()) for n, line in enumerate(lines, 1) if line.strip())
     raise InputError(
         f"{path} has no header that names {_listed(columns)}; line {number} is {opening[:60]!r}. "

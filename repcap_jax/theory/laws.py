@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -111,13 +112,43 @@ FULL = Form(
     log_k=lambda d, epsilon, C, a, b, c: (np.log(d) + (d**c * epsilon**2 / C) ** (1 / b)) / a,
 )
 
-FORMS = {form.name: form for form in (JL, RATIO, FULL)}
+
+def _welch_depth(log_k: Any, d: Any, C: float, a: float) -> Floats:
+    """−ln(1 − ε²): its value at Welch's bound, plus an excess that cannot be negative."""
+    excess = np.maximum(C * (log_k - np.log(d)) ** 2 + a * np.log(d), 0)
+    floor = np.log1p(-np.exp(-log_k)) - np.log1p(-1 / d)
+    return floor + excess / np.maximum(d - 1, 1)  # the floor is already infinite at d = 1
+
+
+def _welch_log_k(d: float, epsilon: float, C: float, a: float) -> float:
+    depth = -np.log1p(-(epsilon**2))
+
+    def reached(log_k: float) -> bool:
+        return d == 1 or bool(_welch_depth(log_k, d, C, a) > depth)
+
+    low = math.log(d)
+    if reached(low):
+        return low
+    high = low + 1 + np.sqrt((d * depth + abs(a) * low) / abs(C))
+    return bisect(reached, low, high)[0] if reached(high) else math.inf
+
+
+# Chosen by experiments/choose_law.py. It stays between Welch's bound and 1 for any constants.
+WELCH = Form(
+    "welch",
+    lambda k, d, C, a: np.sqrt(-np.expm1(-_welch_depth(np.log(k), d, C, a))),
+    {"C": 0.2, "a": 0.1},
+    log_k=_welch_log_k,
+)
+
+FORMS = {form.name: form for form in (JL, RATIO, FULL, WELCH)}
 
 # Fitted to the paper's sweep. Its text rounds to three digits, which moves Table 1 by up to 2.6%.
 _PAPER_CONSTANTS = {
     "jl": {"C": 0.7068},
     "ratio": {"C": 1.2934},
     "full": {"C": 0.45809, "a": 1.06680, "b": 1.44738, "c": 0.97197},
+    "welch": {"C": 0.20492, "a": 0.083859},
 }
 
 

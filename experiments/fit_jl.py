@@ -1,0 +1,61 @@
+"""usage: python -m experiments.fit_jl --out=FOLDER [flags]
+
+Optimises a small (k, d) grid, then fits the Johnson-Lindenstrauss laws to it. The sweep goes to
+FOLDER/sweep, the fit to FOLDER/fit.json and the figures to FOLDER/figures. Run again, it packs
+only the cells that are missing.
+"""
+
+import sys
+from pathlib import Path
+
+from absl import flags
+
+from repcap_jax.cli import command
+from repcap_jax.cli.fit import report_fits
+from repcap_jax.errors import InputError
+from repcap_jax.packing.sweep import sweep
+from repcap_jax.report.law_figures import draw_fits
+from repcap_jax.storage import require_writable
+from repcap_jax.tables.fits import save_fits
+from repcap_jax.theory.fits import fit_laws
+
+
+def define_flags() -> flags.FlagValues:
+    options = command.output_flags(figures=False)
+    flags.DEFINE_string("out", "demo", "The folder for everything it writes.", options)
+    flags.DEFINE_list("k", "300,600,900,1200", "The numbers of vectors.", options)
+    flags.DEFINE_list("d", "16,32,64,128", "The dimensions.", options)
+    flags.DEFINE_string("method", "descent", "How to pack, as in `repcap pack`.", options)
+    flags.DEFINE_integer("steps", None, "Gradient evaluations a cell.", flag_values=options)
+    return options
+
+
+def run(options: flags.FlagValues, arguments: list[str]) -> int:
+    command.no_arguments(arguments)
+    if not all(size.isdecimal() for size in [*options.k, *options.d]):
+        raise InputError("--k and --d take whole numbers with commas between, as in --d=16,32.")
+    cells = [(int(k), int(d)) for d in options.d for k in options.k]
+    out = Path(options.out)
+    require_writable(out, folder=True)
+
+    command.note(f"Packing {len(cells)} cells by {options.method} into {out / 'sweep'}.")
+    with command.progress() as progress:
+        result = sweep(
+            cells, out / "sweep", method=options.method, steps=options.steps, progress=progress
+        )
+    rows = result.rows()
+    if options.format == "table" and not options.columns:
+        shown = ("k", "d", "method", "epsilon", "lower_bound", "steps", "seconds")
+        command.print_rows([{key: row[key] for key in shown} for row in rows], options)
+        print(flush=True)
+
+    fits = fit_laws(*([row[key] for row in rows] for key in ("k", "d", "epsilon")))
+    save_fits(fits, out / "fit.json", origin={"source": "sweep", "method": [options.method]})
+    report_fits(fits, options)
+    draw_fits(out / "figures", fits)
+    command.note(f"The fit is in {out / 'fit.json'} and its figures are in {out / 'figures'}.")
+    return command.PARTIAL_FAILURE if result.failures else command.SUCCESS
+
+
+if __name__ == "__main__":
+    sys.exit(command.execute(__doc__, define_flags(), run, sys.argv[1:]))

@@ -1,0 +1,112 @@
+"""usage: repcap fit FILE_OR_DIR [flags]
+
+Fits laws for epsilon(k, d) to a sweep folder, a table with k, d and epsilon columns, or the
+paper's JSON. Prints a row for each law.
+
+  repcap fit runs/grid --out=fit.json --figures=figures
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import flags
+
+from repcap_jax.cli import command
+from repcap_jax.errors import InputError
+from repcap_jax.storage import require_writable
+from repcap_jax.tables.cells import read_results
+from repcap_jax.tables.fits import is_saved_fit, save_fits
+from repcap_jax.tables.groups import Row, choose_group, labels
+from repcap_jax.theory.fits import REPLICATES, RESAMPLES, Fits, fit_laws
+from repcap_jax.theory.laws import FORMS
+
+_BRIEF = ("law", "C", "a", "b", "c", "r2", "mape", "nrmse", "cells", "mape_k_gt_d", "held_out_mape")
+
+
+def define_flags() -> flags.FlagValues:
+    options = command.output_flags()
+    flags.DEFINE_string("out", None, "A file to save the fit in, for capacity --law.", options)
+    flags.DEFINE_list("laws", list(FORMS), "The laws to fit.", options)
+    flags.DEFINE_list("method", [], "Fit the rows of this method. Several are pooled.", options)
+    flags.DEFINE_list("settings", [], "Fit the rows of this settings id, likewise.", options)
+    flags.DEFINE_enum("replicates", "mean", REPLICATES, "The epsilon of a repeated cell.", options)
+    for name, default, summary in (
+        ("resamples", RESAMPLES, "Bootstrap resamples; 0 for no intervals."),
+        ("seed", 0, "The bootstrap's seed."),
+        ("train_k", None, "The held-out fit's largest k. By default, half the largest."),
+        ("train_d", None, "The held-out fit's largest d. By default, a quarter of the largest."),
+    ):
+        flags.DEFINE_integer(name, default, summary, flag_values=options)
+    return options
+
+
+def run(options: flags.FlagValues, arguments: list[str]) -> int:
+    if len(arguments) != 1:
+        raise InputError(f"Give one sweep folder or table to fit, not {len(arguments)}.")
+    if options.out:
+        _require_replaceable(Path(options.out))
+    rows = choose_group(_read(Path(arguments[0])), method=options.method, settings=options.settings)
+    names = ("laws", "replicates", "resamples", "seed", "train_k", "train_d")
+    fits = fit_laws(
+        *([row[key] for row in rows] for key in ("k", "d", "epsilon")),
+        **{name: options[name].value for name in names},
+    )
+    if options.out:
+        origin = {key: labels(rows, key) for key in ("method", "settings")}
+        save_fits(fits, options.out, origin={"source": arguments[0], **origin})
+    report_fits(fits, options)
+    if options.figures:
+        from repcap_jax.report.law_figures import draw_fits
+
+        draw_fits(Path(options.figures), fits)
+    return command.SUCCESS
+
+
+def report_fits(fits: Fits, options: flags.FlagValues) -> None:
+    """Prints the rows, and on stderr what they rest on."""
+    _describe(fits)
+    command.print_rows(fits.rows(), options, brief=_BRIEF)
+    if options.format == "table" and not options.columns:
+        _note_errors(fits)
+
+
+def _require_replaceable(out: Path) -> None:
+    require_writable(out)
+    if out.is_file() and out.stat().st_size and not is_saved_fit(out):
+        raise InputError(f"{out} exists and is not a saved fit. Choose another --out.")
+
+
+def _read(source: Path) -> Sequence[Row]:
+    if not source.is_dir():
+        return read_results(source)
+    from repcap_jax.packing.store import load_sweep
+
+    return load_sweep(source).rows()
+
+
+def _describe(fits: Fits) -> None:
+    """Says which cells each number rests on."""
+    k, d, epsilon = fits.cells
+    replicates = (
+        f"{fits.measurements} rows; a repeated cell counts once, with its {fits.replicates} epsilon"
+        if fits.measurements > len(k)
+        else "no replicates"
+    )
+    command.note(f"{len(k)} cells, {(k > d).sum()} with k > d ({replicates}).")
+    if zeros := (epsilon == 0).sum():
+        command.note(f"MAPE leaves out the cells whose epsilon is 0 ({zeros}).")
+    command.note(
+        f"held_out_mape: fitted on k <= {fits.train_k} and d <= {fits.train_d}, "
+        "scored on the other cells with k > d."
+    )
+
+
+def _note_errors(fits: Fits) -> None:
+    """A terminal is too narrow for the columns that hold these."""
+    command.note("With standard errors (--format=csv has every column):")
+    for fit in fits.fits:
+        terms = (
+            f"{name} = {value:.5g} +/- {fit.standard_errors[name]:.2g}"
+            for name, value in fit.law.constants.items()
+        )
+        command.note(f"  {fit.law.form.name}: {', '.join(terms)}")

@@ -1,0 +1,72 @@
+"""Capacity as a bracket: over ε for one d, and across the paper's models."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from repcap_jax.report import canvas, text
+from repcap_jax.tables.paper import PaperTable
+from repcap_jax.theory.capacity import capacity
+from repcap_jax.theory.laws import Law
+
+_ESTIMATE, _CEILING, _BUILT, _GREEDY = canvas.COLORS[:4]
+_GREY = canvas.COLORS[7]
+_LOG_K = r"$\log_{10} k$"
+
+
+def draw_bracket(folder: Path, d: int, law: Law, marks: Sequence[float] = ()) -> None:
+    """Writes bracket_dD: every count of directions in R^d over ε, with a line at each mark."""
+    marks = [mark for mark in marks if 0 < mark < 1]
+    reach = min(max([5 / d**0.5, *(1.2 * mark for mark in marks)]), max([0.95, *marks]))
+    epsilon = np.linspace(0, reach, 121)[1:]
+    answers = [capacity(d=d, epsilon=value, law=law) for value in epsilon.tolist()]
+
+    def curve(key: str) -> np.ndarray:
+        return np.array([getattr(answer, key) for answer in answers], np.float64)
+
+    with canvas.figure(folder, f"bracket_d{d}") as figure:
+        axes = figure.subplots()
+        ceiling, built, greedy = map(
+            curve, ("log10_upper_bound", "log10_constructed", "log10_greedy")
+        )
+        axes.fill_between(
+            epsilon, np.maximum(built, greedy), ceiling, color=_GREY, alpha=0.15, lw=0
+        )
+        axes.plot(epsilon, ceiling, color=_CEILING, label="proven ceiling")
+        axes.plot(epsilon, built, color=_BUILT, label="constructed", drawstyle="steps-post")
+        axes.plot(epsilon, greedy, color=_GREEDY, label="greedy existence bound", linestyle="--")
+        name = text.for_figure(law.form.name)
+        axes.plot(epsilon, curve("log10_capacity"), color=_ESTIMATE, label=f"estimate ({name} law)")
+        if law.resamples:
+            low, high = curve("log10_capacity_low"), curve("log10_capacity_high")
+            axes.fill_between(epsilon, low, high, color=_ESTIMATE, alpha=0.25, lw=0)
+        for mark in marks:
+            axes.axvline(mark, color="black", linewidth=0.8, linestyle=":")
+        axes.set(xlabel="ε", ylabel=_LOG_K, xlim=(0, reach), ylim=(0, None))
+        axes.set_title(f"Directions in {d} dimensions. The true maximum lies in the grey band.")
+        axes.legend(loc="upper left")
+
+
+def draw_paper_table(folder: Path, table: PaperTable, law: Law) -> None:
+    """Writes model_brackets for the `low` models, and the bracket at their commonest d."""
+    low = [model for model in table.models if model.capacity.model_class == "low"]
+    low.sort(key=lambda model: model.capacity.log10_upper_bound or 0)
+    with canvas.figure(folder, "model_brackets", (6.5, 1.2 + 0.17 * len(low))) as figure:
+        axes = figure.subplots()
+        rows = np.arange(len(low))
+        estimate, built, ceiling = (
+            np.array([getattr(model.capacity, key) for model in low], np.float64)
+            for key in ("log10_capacity", "log10_constructed", "log10_upper_bound")
+        )
+        axes.hlines(rows, built, ceiling, color=_GREY, linewidth=1)
+        name = text.for_figure(law.form.name)
+        axes.plot(estimate, rows, "o", color=_ESTIMATE, ms=4, label=f"estimate ({name} law)")
+        axes.plot(built, rows, ">", color=_BUILT, ms=4, label="constructed")
+        axes.plot(ceiling, rows, "<", color=_CEILING, ms=4, label="proven ceiling")
+        axes.set_yticks(rows, [text.for_figure(model.name) for model in low], fontsize=8)
+        axes.set(xlabel=_LOG_K, xlim=(0, None), title="Directions at each model's d and ε")
+        axes.legend(loc="lower right")
+    d = Counter(model.capacity.d for model in low).most_common(1)[0][0]
+    draw_bracket(folder, d, law, [model.capacity.epsilon for model in low if model.capacity.d == d])

@@ -1,0 +1,101 @@
+"""Fitted laws over their cells (the paper's Figures 6 to 8), and the residuals."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import cm, colors, ticker
+from matplotlib.axes import Axes
+
+from repcap_jax.report import canvas, text
+from repcap_jax.theory.fits import Fits, LawFit
+from repcap_jax.theory.laws import Floats, Law
+from repcap_jax.theory.regression import Cells
+
+_FORMULAS = {
+    "jl": r"$\varepsilon^2 = C\,\ln k\ /\ d$",
+    "ratio": r"$\varepsilon^2 = C\,\ln(k/d)\ /\ d$",
+    "full": r"$\varepsilon^2 = C\,\ln^b(k^a/d)\ /\ d^c$",
+    "welch": r"$1 - \varepsilon^2 = (1 - w^2)\,\exp(-(C \ln^2(k/d) + a \ln d)\ /\ (d - 1))$",
+}
+_MOST_CURVES = 24
+
+
+def draw_fits(folder: Path, fits: Fits) -> None:
+    """Writes law_NAME for each law, and residuals."""
+    shades = cm.ScalarMappable(colors.LogNorm(*_span(fits.cells.d)), "viridis")
+    for fit in fits.fits:
+        name = re.sub(r"[^\w-]", "_", fit.law.form.name)
+        with canvas.figure(folder, f"law_{name}", (8.4, 3.9)) as figure:
+            figure.suptitle(_title(fit), fontsize=10)
+            _surface(figure.add_subplot(1, 2, 1, projection="3d"), fit.law, fits.cells)
+            _curves(axes := figure.add_subplot(1, 2, 2), fit.law, fits.cells, shades)
+            _shade_bar(figure, axes, shades)
+    with canvas.figure(folder, "residuals", (1.4 + 2.3 * len(fits.fits), 3.0)) as figure:
+        panels = figure.subplots(1, len(fits.fits), squeeze=False)[0]
+        for panel, fit in zip(panels, fits.fits, strict=True):
+            _residuals(panel, fit, fits.cells, shades)
+        panels[0].set_ylabel("law over measured ε, less 1 (%)")
+        _shade_bar(figure, panels[-1], shades)
+
+
+def _title(fit: LawFit) -> str:
+    name = fit.law.form.name
+    terms = [f"{constant} = {value:.4g}" for constant, value in fit.law.constants.items()]
+    if fit.scores.r2 is not None:
+        terms += [f"R² = {fit.scores.r2:.4f}", f"MAPE = {fit.scores.mape:.1f}%"]
+    return (
+        f"{text.for_figure(name)}   {_FORMULAS.get(name, '')}\n{text.for_figure(', '.join(terms))}"
+    )
+
+
+def _span(values: Floats) -> tuple[float, float]:
+    """The range, widened where it is one value."""
+    low, high = float(values.min()), float(values.max())
+    return (low, high) if low < high else (max(low / 1.5, 1), high * 1.5)
+
+
+def _plain(axis: Any, low: float, high: float) -> None:
+    """Labels a logarithmic axis with whole numbers, however few decades it spans."""
+    steps = (1,) if high / low > 300 else (1, 2, 5) if high / low > 4 else range(1, 10)
+    axis.set_major_locator(ticker.LogLocator(subs=steps))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(ticker.NullFormatter())
+
+
+def _shade_bar(figure: Any, beside: Axes, shades: Any) -> None:
+    bar = figure.colorbar(shades, ax=beside, label="d")
+    _plain(bar.ax.yaxis, shades.norm.vmin, shades.norm.vmax)
+
+
+def _surface(axes: Any, law: Law, cells: Cells) -> None:
+    k, d = np.meshgrid(np.geomspace(*_span(cells.k), 20), np.geomspace(*_span(cells.d), 20))
+    style = {"alpha": 0.45, "color": canvas.COLORS[5], "linewidth": 0}
+    axes.plot_surface(np.log10(k), np.log10(d), law.epsilon(k, d), **style)
+    axes.scatter(np.log10(cells.k), np.log10(cells.d), cells.epsilon, s=6, color=canvas.COLORS[1])
+    axes.set(xlabel=r"$\log_{10} k$", ylabel=r"$\log_{10} d$", zlabel="ε")
+    axes.locator_params(nbins=4)
+    axes.view_init(elev=22, azim=140)
+    axes.set_box_aspect(None, zoom=0.88)
+
+
+def _curves(axes: Axes, law: Law, cells: Cells, shades: Any) -> None:
+    k = np.geomspace(*_span(cells.k), 200)
+    widths = np.unique(cells.d)
+    for d in widths[:: -(-len(widths) // _MOST_CURVES)]:
+        axes.plot(k, law.epsilon(k, d), color=shades.to_rgba(d), linewidth=1)
+    axes.scatter(cells.k, cells.epsilon, s=9, color=shades.to_rgba(cells.d), zorder=3)
+    axes.set(xscale="log", xlabel="k", ylabel="ε: measured (points) and law (lines)")
+    axes.set_ylim(bottom=0)
+    _plain(axes.xaxis, k[0], k[-1])
+
+
+def _residuals(axes: Axes, fit: LawFit, cells: Cells, shades: Any) -> None:
+    # At k ≤ d the optimum is 0, and a relative error there would dwarf the rest.
+    crowded = (cells.k > cells.d) | (cells.k <= cells.d).all()
+    k, d, measured = cells.where(crowded & (cells.epsilon > 0))
+    axes.axhline(0, color=canvas.COLORS[7], linewidth=0.8)
+    axes.scatter(k / d, 100 * (fit.law.epsilon(k, d) / measured - 1), s=9, color=shades.to_rgba(d))
+    axes.set(xscale="log", xlabel="k / d", title=text.for_figure(fit.law.form.name))
+    axes.xaxis.set_minor_formatter(ticker.NullFormatter())

@@ -1,0 +1,58 @@
+"""Table 1 of the paper, with each model's capacity computed again from its d and ε.
+
+paper_models.csv holds that table's figures (Alexander Guha, CC BY 4.0).
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from repcap_jax.tables.reader import Column, read_table
+from repcap_jax.theory.capacity import Capacity, model_capacity
+from repcap_jax.theory.laws import Law
+
+_COLUMNS = (
+    Column("model", numeric=False),
+    Column("repo", numeric=False),
+    Column("d"),
+    Column("epsilon"),
+    Column("capacity", required=False),
+)
+
+
+@dataclass(frozen=True)
+class PaperModel:
+    """One row. `published` is the capacity that the paper prints, if it gives one."""
+
+    name: str
+    repo: str
+    published: float | None
+    capacity: Capacity
+
+
+@dataclass(frozen=True)
+class PaperTable:
+    models: tuple[PaperModel, ...]
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [
+            {"model": model.name, "source": model.repo}
+            | model.capacity.rows()[0]
+            | {"published_capacity": model.published}
+            for model in self.models
+        ]
+
+
+def paper_table(*, law: Law | str | None = None) -> PaperTable:
+    """The paper's 45 models under `law`, by default its own."""
+    return PaperTable(
+        tuple(
+            PaperModel(
+                row.texts["model"],
+                row.texts["repo"],
+                float(row.numbers["capacity"]) if "capacity" in row.numbers else None,
+                model_capacity(int(row.numbers["d"]), float(row.numbers["epsilon"]), law=law),
+            )
+            for row in read_table(Path(__file__).with_name("paper_models.csv"), _COLUMNS)
+        )
+    )

@@ -1,0 +1,219 @@
+"""Fits laws to measured packings, with their errors, scores and intervals."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from repcap_jax.errors import InputError, RepcapWarning, require_integer
+from repcap_jax.theory import regression
+from repcap_jax.theory.laws import FORMS, Floats, Form, Law, named_form
+from repcap_jax.theory.regression import Cells, Scores
+
+REPLICATES = ("mean", "min")
+RESAMPLES = 400
+
+_PAPER_CONSTANTS = ("C", "a", "b", "c")  # keys of every row, so that all rows line up
+
+
+@dataclass(frozen=True)
+class LawFit:
+    """One fitted law.
+
+    Attributes:
+        scores: Over all cells.
+        scores_k_gt_d: The same constants, over the cells with k > d.
+        held_out: Refitted to the small cells and scored on the others with k > d. None if the
+            small cells do not determine the constants.
+    """
+
+    law: Law
+    standard_errors: dict[str, float]
+    scores: Scores
+    scores_k_gt_d: Scores
+    held_out: Scores | None
+
+    def interval(self, constant: str) -> tuple[float, float] | None:
+        """The central 95% of a constant over the bootstrap resamples."""
+        if not self.law.resamples:
+            return None
+        column = np.array(self.law.resamples)[:, list(self.law.constants).index(constant)]
+        low, high = np.quantile(column, [0.025, 0.975], method="inverted_cdf")
+        return float(low), float(high)
+
+    def rows(self) -> list[dict[str, Any]]:
+        names = list(dict.fromkeys([*_PAPER_CONSTANTS, *self.law.constants]))
+        row: dict[str, Any] = {"law": self.law.form.name}
+        row |= {name: self.law.constants.get(name) for name in names}
+        row |= asdict(self.scores)
+        row |= {f"{key}_k_gt_d": value for key, value in asdict(self.scores_k_gt_d).items()}
+        row["held_out_mape"] = self.held_out and self.held_out.mape
+        row["held_out_cells"] = self.held_out and self.held_out.cells
+        for name in names:
+            interval = self.interval(name) if name in self.law.constants else None
+            row[f"{name}_se"] = self.standard_errors.get(name)
+            row[f"{name}_low"], row[f"{name}_high"] = interval or (None, None)
+        return [row]
+
+
+@dataclass(frozen=True, eq=False)
+class Fits:
+    """Laws fitted to one set of cells. `fits["full"]` is one of them.
+
+    Attributes:
+        cells: The distinct cells, each with one ε.
+        measurements: How many values were given. More than the cells, if some were replicates.
+        replicates: How the replicates of a cell became one ε.
+        train_k, train_d: The limits of the small cells that the held-out fits used.
+    """
+
+    fits: tuple[LawFit, ...]
+    cells: Cells = field(repr=False)
+    measurements: int
+    replicates: str
+    train_k: int
+    train_d: int
+    seed: int
+
+    def __getitem__(self, name: str) -> LawFit:
+        by_name = {fit.law.form.name: fit for fit in self.fits}
+        if name not in by_name:
+            raise InputError(f"No law {name!r} was fitted. Choose from {', '.join(by_name)}.")
+        return by_name[name]
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [row for fit in self.fits for row in fit.rows()]
+
+
+def fit_laws(
+    k: ArrayLike,
+    d: ArrayLike,
+    epsilon: ArrayLike,
+    *,
+    laws: Sequence[str | Form] = tuple(FORMS),
+    replicates: str = "mean",
+    resamples: int = RESAMPLES,
+    seed: int = 0,
+    train_k: int | None = None,
+    train_d: int | None = None,
+) -> Fits:
+    """Fits each law by unweighted least squares on ε, as the paper does.
+
+    A law whose constants the cells do not determine is left out, with a warning.
+
+    Args:
+        k, d, epsilon: One value for each packing.
+        laws: Names of built-in laws, and forms of your own.
+        replicates: A (k, d) that occurs several times counts once, with its `mean` or `min` ε.
+        resamples: The number of bootstrap resamples of the cells; 0 for no intervals.
+        train_k, train_d: The held-out fit uses the cells up to these sizes. By default, half the
+            largest k and a quarter of the largest d.
+    """
+    forms = _forms(laws)
+    measured = _measurements(k, d, epsilon)
+    cells = _distinct(measured, replicates)
+    resamples, seed = require_integer("resamples", resamples, 0), require_integer("seed", seed, 0)
+    largest = max(forms, key=lambda form: len(form.start))
+    if len(cells.k) <= len(largest.start):
+        raise InputError(
+            f"Too few cells to fit: the {largest.name} law needs at least {len(largest.start) + 1} "
+            f"distinct (k, d) and has {len(cells.k)}. Add cells, or choose simpler laws."
+        )
+    half_k, quarter_d = regression.small_cell_limits(cells)
+    train_k = half_k if train_k is None else require_integer("train_k", train_k, 2)
+    train_d = quarter_d if train_d is None else require_integer("train_d", train_d, 1)
+
+    attempts = [_fit(form, cells, resamples, seed, train_k, train_d) for form in forms]
+    fits = tuple(fit for fit in attempts if fit is not None)
+    if failed := [form.name for form, fit in zip(forms, attempts, strict=True) if fit is None]:
+        message = (
+            f"These cells do not determine the constants of: {', '.join(failed)}. "
+            "Add cells with k > d, over several values of both k and d."
+        )
+        if not fits:
+            raise InputError(message)
+        warnings.warn(message, RepcapWarning, stacklevel=2)
+    return Fits(fits, cells, len(measured.k), replicates, train_k, train_d, seed)
+
+
+def _fit(
+    form: Form, cells: Cells, resamples: int, seed: int, train_k: int, train_d: int
+) -> LawFit | None:
+    if (found := regression.solve(form, cells)) is None:
+        return None
+    spread = regression.bootstrap(form, cells, found.constants, resamples, seed)
+    if resamples and not spread:
+        message = (
+            f"The {form.name} law gets no intervals: over a tenth of the resamples of these cells "
+            "do not determine its constants. Add cells, or use a law with fewer constants."
+        )
+        warnings.warn(message, RepcapWarning, stacklevel=3)
+    law = Law(
+        form,
+        dict(zip(form.start, found.constants.tolist(), strict=True)),
+        (int(cells.k.min()), int(cells.k.max())),
+        (int(cells.d.min()), int(cells.d.max())),
+        spread,
+    )
+    return LawFit(
+        law,
+        dict(zip(form.start, found.standard_errors.tolist(), strict=True)),
+        regression.score(form, found.constants, cells),
+        regression.score(form, found.constants, cells.where(cells.k > cells.d)),
+        regression.held_out(form, cells, train_k, train_d),
+    )
+
+
+def _forms(laws: Sequence[str | Form]) -> list[Form]:
+    listed = [laws] if isinstance(laws, str | Form) else list(laws)
+    forms = [law if isinstance(law, Form) else named_form(law) for law in listed]
+    names = [form.name for form in forms]
+    if not forms or len(set(names)) < len(names):
+        raise InputError(f"Name each law once, and at least one. Choose from {', '.join(FORMS)}.")
+    for form in forms:
+        if FORMS.get(form.name, form) is not form:  # a saved fit would be read as the built-in law
+            raise InputError(f"{form.name!r} is a built-in law. Give your form another name.")
+        if not form.start or {"law", *Scores.__dataclass_fields__} & set(form.start):
+            raise InputError(f"Give {form.name!r} constants whose names are not keys of its row.")
+    return forms
+
+
+def _measurements(k: ArrayLike, d: ArrayLike, epsilon: ArrayLike) -> Cells:
+    try:
+        given = Cells(*(np.asarray(values, np.float64) for values in (k, d, epsilon)))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"k, d and epsilon must be arrays of numbers: {error}.") from None
+    if not given.k.shape == given.d.shape == given.epsilon.shape:
+        shapes = ", ".join(str(values.shape) for values in given)
+        raise InputError(f"k, d and epsilon must have one shape, but have {shapes}.")
+    given = Cells(*(values.ravel() for values in given))
+
+    def whole(values: Floats, least: int) -> Any:
+        return np.isfinite(values) & (values >= least) & (values == np.floor(values))
+
+    for name, values, valid, rule in (
+        ("k", given.k, whole(given.k, 2), "a whole number of at least 2"),
+        ("d", given.d, whole(given.d, 1), "a whole number of at least 1"),
+        ("epsilon", given.epsilon, (given.epsilon >= 0) & (given.epsilon <= 1), "between 0 and 1"),
+    ):
+        if not valid.all():
+            index = int(valid.argmin())
+            raise InputError(f"{name} must be {rule}, but {name}[{index}] is {values[index]:g}.")
+    return given
+
+
+def _distinct(measured: Cells, replicates: str) -> Cells:
+    """One ε for each (k, d), in an order that does not depend on the order of the input."""
+    if replicates not in REPLICATES:
+        raise InputError(f"replicates must be mean or min, but is {replicates!r}.")
+    ordered = measured.where(np.lexsort((measured.epsilon, measured.d, measured.k)))
+    _, first, counts = np.unique(
+        np.stack([ordered.k, ordered.d], 1), axis=0, return_index=True, return_counts=True
+    )
+    least = ordered.where(first)
+    if replicates == "min" or not len(first):
+        return least
+    return Cells(least.k, least.d, np.add.reduceat(ordered.epsilon, first) / counts)
