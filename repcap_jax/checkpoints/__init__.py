@@ -1,0 +1,1 @@
+"""A source (Hub id, folder or file) becomes named tensors. Only this package uses the network."""

@@ -1,0 +1,1 @@
+"""Statistics, neighbours and analogies of one matrix."""

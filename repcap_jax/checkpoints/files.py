@@ -1,0 +1,150 @@
+"""The files of a source, wherever they are, as byte ranges on the local disk."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from repcap_jax.errors import SourceError
+
+Progress = Callable[[str, float, float], None]
+
+OPENING_BYTES = 64
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Opening(NamedTuple):
+    """A file's size, and up to `OPENING_BYTES` from its start."""
+
+    size: int
+    start: bytes
+
+
+class Files(Protocol):
+    """One folder. Names are relative to it, with forward slashes.
+
+    Attributes:
+        label: Names the folder in messages.
+        commit: The Hub commit that every read is pinned to.
+    """
+
+    label: str
+    commit: str | None
+
+    def names(self) -> list[str]:
+        """The files in the folder, and at least those one level down."""
+
+    def opening(self, name: str) -> Opening: ...
+
+    def locate(self, name: str, start: int, stop: int) -> tuple[Path, int]:
+        """Makes these bytes local. Returns a file that holds them, and where they start in it."""
+
+    def whole(self, name: str) -> Path | None:
+        """The complete file, if it is on this disk already."""
+
+    def stamp(self, name: str) -> str:
+        """A text that changes when the file does."""
+
+
+class LocalFiles:
+    commit: str | None = None
+
+    def __init__(self, folder: Path) -> None:
+        self.label, self._folder = str(folder), folder
+
+    def names(self) -> list[str]:
+        try:
+            entries = sorted(self._folder.iterdir())
+        except OSError as error:
+            raise _unreadable(self._folder, error) from error
+        folders = [entry for entry in entries if os.path.isdir(entry)]
+        below = [f"{folder.name}/{entry.name}" for folder in folders for entry in folder.glob("*")]
+        return [entry.name for entry in entries if not os.path.isdir(entry)] + sorted(below)
+
+    def opening(self, name: str) -> Opening:
+        return local_opening(self._folder / name)
+
+    def locate(self, name: str, start: int, stop: int) -> tuple[Path, int]:
+        return self._folder / name, start
+
+    def whole(self, name: str) -> Path | None:
+        return self._folder / name
+
+    def stamp(self, name: str) -> str:
+        path = self._folder / name
+        try:
+            status = path.stat()
+        except OSError:
+            return f"{path}: unreadable"
+        # A copy can keep the old modification time, but not the old change time.
+        return f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def local_opening(path: Path) -> Opening:
+    try:
+        with path.open("rb") as file:
+            return Opening(os.fstat(file.fileno()).st_size, file.read(OPENING_BYTES))
+    except OSError as error:
+        raise _unreadable(path, error) from error
+
+
+def _unreadable(path: Path, error: OSError) -> SourceError:
+    return SourceError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.")
+
+
+def where(files: Files, name: str) -> str:
+    return name if files.label == "." else f"{files.label}/{name}"
+
+
+def checked_opening(files: Files, name: str) -> Opening:
+    """The file's opening, unless the file only stands in for the real one."""
+    opening = files.opening(name)
+    if opening.start.startswith(_LFS_POINTER):
+        raise SourceError(
+            f"{where(files, name)} is a Git LFS pointer, not the file itself. "
+            "Run `git lfs pull` in its repository."
+        )
+    if opening.size == 0:
+        raise SourceError(f"{where(files, name)} is empty. Download or save it again.")
+    return opening
+
+
+def cut_off(path: str, size: int, needed: int) -> SourceError:
+    return SourceError(
+        f"{path} is cut off: it has {size:,} bytes and needs at least {needed:,}. "
+        "Download or save it again."
+    )
+
+
+def read_local(path: Path, offset: int, length: int) -> bytes:
+    """Reads, where a memory map would count the whole tensor against resident memory."""
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            data = file.read(length)
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    if len(data) < length:
+        raise cut_off(str(path), offset + len(data), offset + length)
+    return data
+
+
+def read_bytes(files: Files, name: str, start: int, stop: int) -> bytes:
+    return read_local(*files.locate(name, start, stop), stop - start) if stop > start else b""
+
+
+def read_file(files: Files, name: str) -> bytes:
+    return read_bytes(files, name, 0, checked_opening(files, name).size)
+
+
+def read_json(files: Files, name: str) -> dict[str, Any]:
+    try:
+        document = json.loads(read_file(files, name))
+    except (ValueError, RecursionError):
+        document = None
+    if not isinstance(document, dict):
+        raise SourceError(
+            f"{where(files, name)} is cut off or is not a JSON object. Download or save it again."
+        )
+    return document

@@ -1,0 +1,116 @@
+"""Which files of a folder hold its weights."""
+
+import re
+from pathlib import PurePosixPath, PureWindowsPath
+
+from repcap_jax.checkpoints.files import Files, read_json, where
+from repcap_jax.errors import SourceError
+
+INDEX = ".index.json"
+# In order of preference, where a folder holds the same weights in several formats.
+SUFFIXES = (".safetensors", ".gguf", ".npz", ".npy", ".bin", ".pt", ".pth", ".ckpt")
+
+_USUAL = ("model", "pytorch_model", "consolidated")
+_NOT_WEIGHTS = re.compile(
+    r"training_args|optimizer|scheduler|scaler|rng_state|sparsity|mmproj|openvino|\."
+)
+_SHARD = re.compile(r"[-_]\d+-of-\d+(?=\.\w+$)")
+_ORBAX = re.compile(r"(^|/)(_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt|\.zarray)$")
+_RANK = re.compile(
+    r"(consolidated\.|mp_rank_|tp_rank_|pp_rank_|-model_|(?<![a-z])rank[-_]?|(?<![a-z])mp(?=\d+\.))\d+"
+)
+_DISTRIBUTED = re.compile(r"\.distcp$")
+
+
+def listed(names: list[str], most: int = 12) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def weight_files(files: Files, chosen: str) -> list[str]:
+    """The files of one set of weights, or its index alone. `chosen` is a file that the user named."""
+    names = files.names()
+    top = [name for name in names if "/" not in name]
+    if chosen:
+        if not chosen.endswith((*SUFFIXES, INDEX)):
+            _refuse_foreign(files, [chosen])
+            raise SourceError(
+                f"{where(files, chosen)} is not a kind of file that can be read. "
+                f"Give a model's folder, or a file that ends in {', '.join(SUFFIXES)}."
+            )
+        _refuse_ranks(files, [chosen], top)
+        # A shard stands for its set, since the head may be in another.
+        return [name for name in top if _SHARD.sub("#", name) == _SHARD.sub("#", chosen)] or [
+            chosen
+        ]
+    adapters = [name for name in top if name.startswith("adapter") and name.endswith(SUFFIXES)]
+    for suffix in SUFFIXES:
+        sets = _sets([name for name in top if name not in adapters], suffix)
+        usual = [sets[stem + suffix] for stem in _USUAL if stem + suffix in sets]
+        found = usual[:1] or list(sets.values())
+        if found:
+            _refuse_ranks(files, [members[0] for members in found], top)
+        if len(found) > 1:
+            raise SourceError(
+                f"{files.label} holds several sets of weights: {listed([f[0] for f in found])}. "
+                "Name one by its path, or with --subfolder."
+            )
+        if found:
+            return found[0]
+    if adapters:
+        return adapters[:1]
+    _refuse_foreign(files, names)
+    below = [name for name in names if name.endswith(SUFFIXES) and "/" in name]
+    _refuse_ranks(files, below, below)
+    folders = list(dict.fromkeys(name.rpartition("/")[0] for name in below))
+    remedy = (
+        f"Pick one of these with --subfolder: {listed(folders)}." if folders else "Check the name."
+    )
+    raise SourceError(f"{files.label} holds no weights ({', '.join(SUFFIXES)}). {remedy}")
+
+
+def _sets(names: list[str], suffix: str) -> dict[str, list[str]]:
+    """Groups shards. One whole file wins over an index, and an index over loose shards."""
+    usable = [name for name in names if not _NOT_WEIGHTS.match(name)]
+    sets: dict[str, list[str]] = {}
+    for name in usable:
+        if name.endswith(suffix) and _SHARD.search(name):
+            sets.setdefault(_SHARD.sub("", name).replace(suffix * 2, suffix), []).append(name)
+    sets |= {name.removesuffix(INDEX): [name] for name in usable if name.endswith(suffix + INDEX)}
+    return sets | {n: [n] for n in usable if n.endswith(suffix) and not _SHARD.search(n)}
+
+
+def _refuse_ranks(files: Files, candidates: list[str], others: list[str]) -> None:
+    for name in filter(_RANK.search, candidates):
+        ranks = [other for other in others if _RANK.sub("#", other) == _RANK.sub("#", name)]
+        if len(ranks) > 1 or re.search("[1-9]", "".join(m[0] for m in _RANK.finditer(name))):
+            raise SourceError(
+                f"{files.label} holds tensor-parallel shards ({listed(ranks or [name], 4)}), and "
+                "each has only a part of the embedding. Merge them into one checkpoint first."
+            )
+
+
+def _refuse_foreign(files: Files, names: list[str]) -> None:
+    for pattern, kind in ((_ORBAX, "an Orbax"), (_DISTRIBUTED, "a torch.distributed")):
+        if any(map(pattern.search, names)):
+            raise SourceError(
+                f"{files.label} is {kind} checkpoint, which cannot be read. Restore it with its "
+                "own library and save the embedding as .npy or safetensors."
+            )
+
+
+def read_index(files: Files, index: str) -> dict[str, str]:
+    """Maps each tensor's name to its shard."""
+    shards = read_json(files, index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
+        raise SourceError(
+            f"{where(files, index)} has no valid weight_map. Download or save it again."
+        )
+    for shard in set(shards.values()):
+        # Judged by the name alone: in the Hub's cache every file is a link out of its folder.
+        if any(p.anchor or ".." in p.parts for p in (PurePosixPath(shard), PureWindowsPath(shard))):
+            raise SourceError(
+                f"{where(files, index)} points outside its folder, to {shard!r}, which is not "
+                "followed. Get the checkpoint from a source that you trust."
+            )
+    return shards

@@ -1,0 +1,118 @@
+""".npy and .npz files. Arrays of Python objects are never unpickled."""
+
+import io
+import math
+import struct
+import tokenize
+import zipfile
+import zlib
+from pathlib import PurePosixPath
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from repcap_jax.checkpoints.files import Files, checked_opening, cut_off, read_bytes, where
+from repcap_jax.checkpoints.tensor import Tensor, in_memory, on_disk, type_label, unreadable
+from repcap_jax.errors import SourceError
+
+_DAMAGE = (
+    *(ValueError, TypeError, SyntaxError, EOFError, RuntimeError, OSError, OverflowError),
+    *(tokenize.TokenError, struct.error, zipfile.BadZipFile, zlib.error),
+)
+
+
+class _Stream(io.RawIOBase):
+    """Lets NumPy and zipfile seek in a file that may be on the Hub."""
+
+    def __init__(self, files: Files, name: str) -> None:
+        self._files, self._name, self._position = files, name, 0
+        self.size = checked_opening(files, name).size
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(offset + (0, self._position, self.size)[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        stop = min(self._position + len(buffer), self.size)
+        data = read_bytes(self._files, self._name, self._position, stop)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def read_npy(files: Files, file: str) -> dict[str, Tensor]:
+    stream, name = _Stream(files, file), PurePosixPath(file).stem
+    try:
+        return {name: _plain(files, file, name, io.BufferedReader(stream), 0, stream.size)}
+    except _DAMAGE as error:
+        raise _damaged(files, file, error) from error
+
+
+def read_npz(files: Files, file: str) -> dict[str, Tensor]:
+    stream = io.BufferedReader(_Stream(files, file))
+
+    def member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, name: str) -> Tensor:
+        if entry.compress_type != zipfile.ZIP_STORED:
+            with archive.open(entry) as inflated:
+                shape, _, dtype = _header(inflated)
+            return in_memory(name, shape, type_label(dtype), lambda: _inflate(files, file, entry))
+        stream.seek(entry.header_offset + 26)  # the lengths of the local name and extra field
+        start = entry.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
+        return _plain(files, file, name, stream, start, start + entry.file_size)
+
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
+            return {e.filename[:-4]: member(archive, e, e.filename[:-4]) for e in entries}
+    except _DAMAGE as error:
+        raise _damaged(files, file, error) from error
+
+
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    first = npy.read_magic(stream) == (1, 0)
+    shape, by_column, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
+        stream
+    )
+    if min(shape, default=0) < 0:
+        raise ValueError(f"its header has the shape {shape}")
+    return shape, by_column, dtype
+
+
+def _plain(files: Files, file: str, name: str, stream: IO[bytes], start: int, stop: int) -> Tensor:
+    stream.seek(start)
+    shape, by_column, dtype = _header(stream)
+    label, offset = type_label(dtype), stream.tell()
+    if dtype.hasobject:
+        problem = f"{name} in {where(files, file)} holds pickled objects, which could run code."
+        return unreadable(name, shape, label, SourceError(f"{problem} Save it as a float array."))
+    if (needed := offset + math.prod(shape) * dtype.itemsize) > stop:
+        raise cut_off(where(files, file), stop, needed)
+    stored = on_disk(files, file, offset, name, shape[::-1] if by_column else shape, dtype, label)
+    return in_memory(name, shape, label, lambda: np.asarray(stored).T) if by_column else stored
+
+
+def _inflate(files: Files, file: str, entry: zipfile.ZipInfo) -> np.ndarray:
+    stream = _Stream(files, file)
+    # One request for the whole member; its local header is at most this long.
+    slack = 30 + len(entry.filename.encode()) + 1024 + io.DEFAULT_BUFFER_SIZE
+    stop = min(entry.header_offset + slack + entry.compress_size, stream.size)
+    files.locate(file, entry.header_offset, stop)
+    try:
+        with zipfile.ZipFile(io.BufferedReader(stream)) as archive, archive.open(entry) as inflated:
+            return npy.read_array(inflated, allow_pickle=False)
+    except _DAMAGE as error:
+        raise _damaged(files, file, error) from error
+
+
+def _damaged(files: Files, file: str, error: Exception) -> SourceError:
+    return SourceError(
+        f"{where(files, file)} is cut off or is not a NumPy file: {str(error).rstrip('.')}. "
+        "Download or save it again."
+    )

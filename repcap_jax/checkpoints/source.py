@@ -1,0 +1,153 @@
+"""Opens a Hub id, a folder or a file as named tensors, a config and a vocabulary."""
+
+import functools
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from repcap_jax.checkpoints import layout, quantized, vocabulary
+from repcap_jax.checkpoints.files import Files, LocalFiles, Progress, read_json, where
+from repcap_jax.checkpoints.gguf_file import read_gguf
+from repcap_jax.checkpoints.numpy_file import read_npy, read_npz
+from repcap_jax.checkpoints.safetensors_file import read_safetensors
+from repcap_jax.checkpoints.tensor import Tensor
+from repcap_jax.checkpoints.torch_file import read_torch
+from repcap_jax.errors import InputError, SourceError
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_CONFIGS = ("config.json", "params.json", "cfg.json")
+_READERS = {".safetensors": read_safetensors, ".npy": read_npy, ".npz": read_npz}
+
+
+class Checkpoint:
+    """One set of weights. A shard's header is read when one of its tensors is first asked for.
+
+    Attributes:
+        label: Names the checkpoint in messages.
+        commit: The Hub commit that it was read at.
+    """
+
+    def __init__(self, files: Files, chosen: str = "") -> None:
+        self.label = where(files, chosen) if chosen else files.label
+        self.commit = files.commit
+        self._files, self._present = files, set(files.names())
+        self._weights = layout.weight_files(files, chosen)
+        self._opened: dict[str, dict[str, Tensor]] = {}
+        self._gguf: Any = None
+
+    @property
+    def names(self) -> list[str]:
+        """Every tensor. Keys of nested state dicts are joined by dots."""
+        return list(self._shards)
+
+    @property
+    def is_adapter(self) -> bool:
+        return self._weights[0].startswith("adapter_model")
+
+    def stored(self, name: str) -> Tensor:
+        """The tensor as it is in the file, packed or not."""
+        if name not in self._shards:
+            raise SourceError(f"{self.label} has no tensor {name!r}. Check the name.")
+        shard = self._shards[name]
+        missing = shard not in self._present
+        if missing or name not in self._open(shard):
+            raise SourceError(
+                f"The index {where(self._files, self._weights[0])} is stale or the download is "
+                f"incomplete: it puts {name} in {shard}, which "
+                f"{'is missing' if missing else 'does not hold it'}. Download the checkpoint "
+                "again, or name a shard's file to read the shards without the index."
+            )
+        return self._open(shard)[name]
+
+    def tensor(self, name: str) -> Tensor:
+        """The tensor's real values, as floats: quantised ones are decoded or refused."""
+        return quantized.decoded(name, self._shards, self.stored, lambda: self.config)
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """config.json as it is written, with no defaults filled in. Empty if there is none."""
+        return next((self.document(name) for name in _CONFIGS if name in self._present), {})
+
+    def document(self, name: str) -> dict[str, Any]:
+        """A JSON file beside the weights. Empty if there is none."""
+        return read_json(self._files, name) if name in self._present else {}
+
+    @functools.cached_property
+    def vocabulary(self) -> vocabulary.Vocabulary | None:
+        if self._weights[0].endswith(".gguf"):
+            self._open(self._weights[0])
+            if found := vocabulary.from_gguf(self._gguf):
+                return found
+        return vocabulary.from_files(self._files)
+
+    def stamp(self) -> list[str]:
+        """Changes whenever a file that a result may depend on does. It opens no weights."""
+        indexed = self._shards.values() if self._weights[0].endswith(layout.INDEX) else ()
+        beside = self._present.intersection((*_CONFIGS, *vocabulary.FILES))
+        return [self._files.stamp(name) for name in sorted({*self._weights, *indexed, *beside})]
+
+    @functools.cached_property
+    def _shards(self) -> dict[str, str]:
+        if self._weights[0].endswith(layout.INDEX):
+            return layout.read_index(self._files, self._weights[0])
+        shards: dict[str, str] = {}
+        for file in self._weights:
+            for name in self._open(file):
+                if shards.setdefault(name, file) != file:
+                    raise SourceError(
+                        f"{name} is in both {where(self._files, shards[name])} and {file}: they "
+                        "are tensor-parallel shards, or left from two saves. Merge or remove them."
+                    )
+        return shards
+
+    def _open(self, file: str) -> dict[str, Tensor]:
+        if file not in self._opened:
+            if file.endswith(".gguf"):
+                self._opened[file], reader = read_gguf(self._files, file)
+                self._gguf = reader if file == self._weights[0] else self._gguf
+            else:
+                self._opened[file] = _READERS.get(Path(file).suffix, read_torch)(self._files, file)
+        return self._opened[file]
+
+
+def open_checkpoint(
+    source: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    progress: Progress | None = None,
+) -> Checkpoint:
+    """Opens a source without reading any weights. A path that exists wins over a Hub id.
+
+    Args:
+        source: A Hub id, a folder or a file.
+        revision: A branch, tag or commit of a Hub repository.
+        subfolder: A folder or a file within the source.
+        progress: Called with a label, the bytes fetched and the bytes in all.
+    """
+    name, inner = os.fspath(source), (subfolder or "").strip("/")
+    if not name:
+        raise InputError("The source is empty. Give a Hub id, a folder or a file.")
+    path = Path(os.path.expanduser(name))
+    on_hub = isinstance(source, str) and _HUB_ID.fullmatch(name) and ".." not in name
+    if on_hub and not os.path.lexists(path) and not name.endswith((*layout.SUFFIXES, layout.INDEX)):
+        from repcap_jax.checkpoints.hub import HubFiles  # slow to import, and local runs skip it
+
+        files = HubFiles(name, revision, inner, progress)
+        return Checkpoint(files, files.chosen)
+    path /= inner
+    if not os.path.exists(path):
+        raise SourceError(
+            f"There is no file or folder {path}. Check the path; a Hub id reads OWNER/NAME, "
+            "and --subfolder picks within it."
+        )
+    if revision is not None:
+        raise InputError(
+            f"{name} is a local path, and only Hub ids have revisions. Drop --revision."
+        )
+    if path.is_dir():
+        return Checkpoint(LocalFiles(path))
+    if not path.is_file():
+        raise SourceError(f"{path} is a pipe or a device. Save it to a file first.")
+    return Checkpoint(LocalFiles(path.parent), path.name)

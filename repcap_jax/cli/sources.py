@@ -1,0 +1,91 @@
+"""What the commands that take sources share, and `capacity` over many sources.
+
+JAX and the Hub's client are imported on use, so that a plain `capacity` query answers at once.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from repcap_jax.cli import command
+from repcap_jax.errors import InputError, RepcapError
+from repcap_jax.theory.laws import Law
+
+_BRIEF = ("source", "rows", "d", "epsilon", "epsilon_centered", "class", "capacity")
+
+
+def define_source_flags(options: flags.FlagValues) -> None:
+    """The flags that choose a matrix and its rows."""
+    flags.DEFINE_list("revision", None, "Branches, tags or commits of a Hub model.", options)
+    flags.DEFINE_string("subfolder", None, "A folder or a file within the source.", options)
+    flags.DEFINE_string("tensor", None, "The tensor's name. By default, the embedding.", options)
+    flags.DEFINE_boolean("head", False, "Take the output head in place of the embedding.", options)
+    flags.DEFINE_boolean(
+        "transpose", None, "The vectors are the stored columns. By default, detected.", options
+    )
+    flags.DEFINE_boolean("center", False, "Subtract the mean row first.", options)
+    flags.DEFINE_boolean("drop_unused", False, "Leave out padding and near-dead rows.", options)
+
+
+def define_capacity_flags(options: flags.FlagValues) -> None:
+    """The source flags, for a command that runs on the devices."""
+    define_source_flags(options)
+    flags.DEFINE_integer(
+        "devices", None, "How many devices to use. By default, all.", 1, flag_values=options
+    )
+
+
+def matrix_options(options: flags.FlagValues) -> dict[str, Any]:
+    """The keywords of `open_matrix`, but for the revision."""
+    if options.tensor and options.head:
+        raise InputError("--tensor and --head both choose the matrix. Give one of them.")
+    return {name: options[name].value for name in ("subfolder", "tensor", "head", "transpose")}
+
+
+def row_options(options: flags.FlagValues) -> dict[str, Any]:
+    return {"center": options.center, "drop_unused": options.drop_unused}
+
+
+def exit_status(failures: Sequence[tuple[str, RepcapError]], finished: int) -> int:
+    """Reports the sources that failed."""
+    for source, error in failures:
+        command.note(f"error: {error}" if source in str(error) else f"error: {source}: {error}")
+    if failures and finished:
+        command.note(f"{len(failures)} of {len(failures) + finished} sources failed.")
+        return command.PARTIAL_FAILURE
+    return command.MISTAKE if failures else command.SUCCESS
+
+
+def run_capacity(options: flags.FlagValues, sources: Sequence[str], law: Law) -> int:
+    from repcap_jax.cli.capacity import note_flags
+    from repcap_jax.embeddings.survey import survey_embeddings
+
+    with command.progress() as progress:
+        survey = survey_embeddings(
+            sources,
+            revisions=options.revision or (),
+            law=law,
+            devices=options.devices,
+            progress=progress,
+            **matrix_options(options),
+            **row_options(options),
+        )
+    status = exit_status(survey.failures, len(survey.measurements))
+    if not survey.measurements:
+        return status
+    rows = survey.rows()
+    telling = [key for key in ("revision", "step") if any(row[key] is not None for row in rows)]
+    command.print_rows(rows, options, brief=(*_BRIEF, *telling))
+    note_flags([measurement.capacity for measurement in survey.measurements], law)
+    if correlation := survey.low_class_correlation():
+        command.note(
+            f"Within the low class, d and epsilon have a correlation of r = {correlation.r:.3f} "
+            f"over {correlation.models} models."
+        )
+    if options.figures:
+        from repcap_jax.report.survey_figures import draw_survey
+
+        draw_survey(Path(options.figures), survey)
+    return status

@@ -1,0 +1,211 @@
+"""The one matrix that an analysis reads, and where it came from."""
+
+import dataclasses
+import functools
+import math
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from repcap_jax.checkpoints import roles
+from repcap_jax.checkpoints.files import Progress
+from repcap_jax.checkpoints.source import Checkpoint, open_checkpoint
+from repcap_jax.checkpoints.tensor import Tensor, transposed, type_label
+from repcap_jax.checkpoints.vocabulary import Vocabulary, from_list
+from repcap_jax.errors import InputError, RepcapWarning, SourceError
+from repcap_jax.kernels import devices
+from repcap_jax.kernels.blocks import require_matrix
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Says which matrix a result is about. docs/sources.md explains every field."""
+
+    source: str
+    revision: str | None = None
+    commit: str | None = None
+    tensor: str | None = None
+    kind: str = "matrix"
+    dtype: str | None = None
+    quantization: str | None = None
+
+    @property
+    def label(self) -> str:
+        return self.source if self.revision is None else f"{self.source}@{self.revision}"
+
+
+class Matrix:
+    """Vectors as rows, read lazily. Every analysis takes one in place of a source.
+
+    Attributes:
+        values: Has a `shape`, and gives rows for a slice.
+    """
+
+    def __init__(
+        self,
+        values: Any,
+        origin: Origin,
+        checkpoint: Checkpoint | None = None,
+        tokens: Sequence[str] | None = None,
+    ) -> None:
+        self.values, self.origin, self._checkpoint = values, origin, checkpoint
+        self.shape = require_matrix(values)
+        if tokens is not None:
+            self.vocabulary = from_list(tokens)
+
+    @property
+    def has_tokens(self) -> bool:
+        """Whether the rows are known to be a model's vocabulary."""
+        return self.origin.kind in ("embedding", "head")
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary | None:
+        if self._checkpoint is None or not (self.has_tokens or len(self._checkpoint.names) == 1):
+            return None
+        try:
+            return None if self.origin.kind == "dictionary" else self._checkpoint.vocabulary
+        except SourceError as error:
+            warnings.warn(f"Tokens are left out. {error}", RepcapWarning, stacklevel=2)
+            return None
+
+    def token(self, row: int) -> str | None:
+        return None if self.vocabulary is None else self.vocabulary.text(int(row))
+
+    @functools.cached_property
+    def head(self) -> str | None:
+        """The model's output head: `absent`, `copy`, `separate` or `unreadable`."""
+        if self._checkpoint is None or not self.has_tokens:
+            return None
+        try:
+            if (other := self.counterpart) is None:
+                return "absent" if self.origin.kind == "embedding" else None
+            return "copy" if roles.same_values(self.values, other) else "separate"
+        except SourceError as error:
+            warnings.warn(f"Tying is unknown. {error}", RepcapWarning, stacklevel=2)
+            return "unreadable"
+
+    @functools.cached_property
+    def counterpart(self) -> Tensor | None:
+        """The head of an embedding, or the embedding of a head."""
+        if self._checkpoint is None or not self.has_tokens:
+            return None
+        if self.origin.kind == "head":
+            name = roles.embedding_of(self._checkpoint, self.values.name)
+        else:
+            name = roles.find_head(self._checkpoint, self.values)
+        return None if name is None else self._checkpoint.tensor(name)
+
+
+def is_tied(head: str | None) -> bool | None:
+    """Tied means that the checkpoint holds no second matrix of token directions."""
+    return {"absent": True, "copy": True, "separate": False}.get(head or "")
+
+
+def open_matrix(
+    source: Any,
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    tensor: str | None = None,
+    head: bool = False,
+    transpose: bool | None = None,
+    tokens: Sequence[str] | None = None,
+    progress: Progress | None = None,
+) -> Matrix:
+    """Finds the vectors of a source. They are fetched and read when an analysis needs them.
+
+    Args:
+        source: A Hub id, a folder, a file, or a [V, d] array.
+        revision: A branch, tag or commit of a Hub repository.
+        subfolder: A folder or a file within the source.
+        tensor: The tensor's name. By default, the embedding, or else a dictionary.
+        head: Take the output head in place of the embedding.
+        transpose: Whether the vectors are the stored columns. By default, only a dictionary's are.
+        tokens: The text of each row, in place of the source's tokenizer.
+        progress: Called with a label, the bytes fetched and the bytes in all.
+    """
+    if not isinstance(source, str | os.PathLike):
+        if revision or subfolder or tensor or head:
+            raise InputError(
+                "revision, subfolder, tensor and head need a checkpoint, not an array."
+            )
+        values = _as_array(source)
+        origin = Origin("array", dtype=type_label(values.dtype))
+        return Matrix(values.T if transpose else values, origin, tokens=tokens)
+    checkpoint = open_checkpoint(source, revision=revision, subfolder=subfolder, progress=progress)
+    origin = Origin(source_name(source, subfolder), revision)
+    return matrix_in(checkpoint, origin, tensor, head, transpose, tokens)
+
+
+def as_matrix(source: Any, progress: Progress | None) -> Matrix:
+    return source if isinstance(source, Matrix) else open_matrix(source, progress=progress)
+
+
+def source_name(source: str | os.PathLike[str], subfolder: str | None) -> str:
+    name = os.fspath(source)
+    return f"{name.rstrip('/')}/{subfolder.strip('/')}" if subfolder else name
+
+
+def _as_array(source: Any) -> np.ndarray:
+    try:
+        return np.asarray(source.detach() if hasattr(source, "detach") else source)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Expected a source or a [V, d] array of floats: {error}") from error
+
+
+def matrix_in(
+    checkpoint: Checkpoint,
+    origin: Origin,
+    tensor: str | None,
+    head: bool,
+    transpose: bool | None,
+    tokens: Sequence[str] | None = None,
+) -> Matrix:
+    if tensor and head:
+        raise InputError("--tensor and --head both choose the matrix. Give one of them.")
+    name = roles.find_named(checkpoint, tensor) if tensor else roles.find_vectors(checkpoint)
+    if head:
+        name = _head(checkpoint, name)
+    kind, values = roles.kind_of(name, checkpoint), checkpoint.tensor(name)
+    if len(values.shape) != 2 or min(values.shape) < 1:
+        raise SourceError(
+            f"{name} in {checkpoint.label} has the shape {list(values.shape)}, not that of a "
+            "matrix. Choose another with --tensor, or save one slice of it."
+        )
+    if transpose is None:
+        transpose = kind == "dictionary" and roles.stored_by_column(checkpoint, values)
+    if transpose:
+        needed, remedy = 8 * math.prod(values.shape), "Save it with the vectors as rows."
+        devices.require_memory(needed, devices.host_memory(), f"Transposing {name}", remedy)
+        values = transposed(values)
+    elif kind in ("embedding", "head") and not tensor:
+        roles.require_whole(checkpoint, values)
+    origin = dataclasses.replace(
+        origin,
+        commit=checkpoint.commit,
+        tensor=name,
+        kind=kind,
+        dtype=values.stored_as,
+        quantization=values.quantization or _quantized_elsewhere(checkpoint),
+    )
+    return Matrix(values, origin, checkpoint, tokens)
+
+
+def _head(checkpoint: Checkpoint, embedding: str) -> str:
+    if roles.kind_of(embedding, checkpoint) != "embedding":
+        raise SourceError(f"{checkpoint.label} has no token embedding, so no head. Drop --head.")
+    if name := roles.find_head(checkpoint, checkpoint.stored(embedding)):
+        return name
+    message = f"{checkpoint.label} stores no head, so the embedding, {embedding}, stands for it."
+    warnings.warn(message, RepcapWarning, stacklevel=2)
+    return embedding
+
+
+def _quantized_elsewhere(checkpoint: Checkpoint) -> str | None:
+    match checkpoint.config:
+        case {"quantization_config": {"quant_method": str(method)}}:
+            return f"{method}, in other tensors"
+    return None

@@ -1,0 +1,135 @@
+"""Which rows an analysis keeps. Their ids stay those of the stored matrix."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from repcap_jax.checkpoints.files import Progress
+from repcap_jax.embeddings.matrix import Matrix
+from repcap_jax.errors import InputError
+from repcap_jax.kernels.blocks import read_block
+
+DEAD_NORM = 0.01  # of the median norm
+
+_BLOCK_ENTRIES = 2**21
+
+
+def spans(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+    """Blocks of rows that are small enough to hold in float64."""
+    step = max(_BLOCK_ENTRIES // shape[1], 1)
+    return ((start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+
+
+def norms_of(rows: np.ndarray) -> np.ndarray:
+    """Lengths in float64, where squares that would underflow or overflow are scaled first."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+        if (extreme := (norms < 1e-150) | (norms > 1e150)).any():
+            norms[extreme] = np.hypot.reduce(np.abs(rows[extreme]).astype(np.float64), axis=1)
+    return norms
+
+
+def as_floats(rows: Any) -> np.ndarray:
+    rows = np.asarray(rows)
+    return np.ascontiguousarray(rows, np.float64 if rows.itemsize > 4 else np.float32)
+
+
+def unit_rows(rows: np.ndarray) -> np.ndarray:
+    """In float64. A zero row stays zero."""
+    norms = norms_of(rows)
+    return rows / np.where(norms > 0, norms, 1)[:, None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """The kept rows, sliceable as a matrix of their own.
+
+    Attributes:
+        ids: The stored row of each kept row, rising.
+        norms: The length of every stored row.
+        dead: The stored rows that are nearly zero, but not quite.
+        padding: The stored rows that no token maps to. None if the tokenizer was not read.
+        mean: The mean of the kept rows.
+        digest: A hash of the stored values.
+    """
+
+    values: Any
+    ids: np.ndarray
+    norms: np.ndarray
+    dead: np.ndarray
+    padding: np.ndarray | None
+    mean: np.ndarray
+    digest: str
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.ids), self.values.shape[1]
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self.take(self.ids[rows])
+
+    def take(self, ids: np.ndarray) -> np.ndarray:
+        """The stored rows with these rising ids. Rows far apart are read apart."""
+        runs = np.split(ids, np.flatnonzero(np.diff(ids) > 16) + 1)
+        parts = []
+        for run in runs:
+            block = as_floats(self.values[int(run[0]) : int(run[-1]) + 1])
+            parts.append(block if len(block) == len(run) else block[run - run[0]])
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def select_rows(
+    matrix: Matrix,
+    *,
+    center: bool = False,
+    drop_unused: bool = False,
+    read_tokens: bool = True,
+    progress: Progress | None = None,
+) -> Selection:
+    """Drops the rows that have no direction, and on request padding and near-dead rows."""
+    count, d = matrix.shape
+    norms, total, digest = np.empty(count), np.zeros(d), hashlib.sha256(repr(matrix.shape).encode())
+    for start, stop in spans(matrix.shape):
+        block = as_floats(matrix.values[start:stop])
+        norms[start:stop] = norms_of(block)
+        if not (finite := np.isfinite(norms[start:stop])).all():
+            raise InputError(
+                f"Row {start + np.argmin(finite)} of {matrix.origin.label} holds NaN or infinity. "
+                "Repair or remove such rows."
+            )
+        total += block.sum(axis=0, dtype=np.float64)
+        digest.update(block.data)
+        if progress:
+            progress("reading rows", stop, count)
+
+    keep = norms > 0
+    _require_pair(matrix, keep, "are not zero")
+    dead = keep & (norms < DEAD_NORM * np.median(norms[keep]))
+    tokens = matrix.vocabulary if read_tokens or drop_unused else None
+    padding = None if tokens is None else np.array([row not in tokens for row in range(count)])
+    rows = Selection(
+        matrix.values, np.flatnonzero(keep), norms, dead, padding, total, digest.hexdigest()
+    )
+    if drop_unused:
+        keep &= ~dead if padding is None else ~(dead | padding)
+        _require_pair(matrix, keep, "are in use")
+        rows = dataclasses.replace(rows, ids=np.flatnonzero(keep))
+        total = sum(rows[a:b].sum(axis=0, dtype=np.float64) for a, b in spans(rows.shape))
+    rows = dataclasses.replace(rows, mean=total / len(rows.ids))
+    if center:  # a row that equals the mean loses its direction
+        keep[rows.ids] = np.concatenate(
+            [read_block(rows, *s, rows.mean)[1] for s in spans(rows.shape)]
+        )
+        _require_pair(matrix, keep, "differ from the mean")
+    return dataclasses.replace(rows, ids=np.flatnonzero(keep))
+
+
+def _require_pair(matrix: Matrix, keep: np.ndarray, state: str) -> None:
+    if keep.sum() < 2:
+        raise InputError(
+            f"Only {keep.sum()} of the {len(keep)} rows of {matrix.origin.label} {state}, and a "
+            "cosine needs two. Check that this is the right tensor."
+        )

@@ -1,0 +1,182 @@
+"""Many sources in one table: a family of models, or the checkpoints of one training run."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from repcap_jax import __version__, storage
+from repcap_jax.checkpoints.files import Progress
+from repcap_jax.checkpoints.source import open_checkpoint
+from repcap_jax.embeddings.matrix import Origin, matrix_in, source_name
+from repcap_jax.embeddings.measure import Measurement, Statistics, conclude, measure_embedding
+from repcap_jax.errors import InputError, RepcapError, RepcapWarning, StorageError
+from repcap_jax.kernels.devices import Devices, select_devices
+from repcap_jax.theory.laws import Law
+
+_KIND, _VERSION = "embedding-measurement", 1
+_STEP = re.compile(r"(?i)(?:step|checkpoint|ckpt|iter|iteration)s?[-_=]?(\d+)([km](?![a-z]))?")
+_NUMBER = re.compile(r"(?i)(?:epoch|model|e)?[-_=]?(\d+)()(?:\.\w+)?")
+
+
+class Failure(NamedTuple):
+    source: str
+    error: RepcapError
+
+
+class Correlation(NamedTuple):
+    """Pearson's r between d and ε, over this many distinct models of the low class."""
+
+    r: float
+    models: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """The sources that could be measured, each run in step order, and those that could not."""
+
+    measurements: tuple[Measurement, ...]
+    failures: tuple[Failure, ...]
+
+    def twins(self) -> list[str | None]:
+        """For each measurement, the first source before it that has identical weights."""
+        first: dict[str, Measurement] = {}
+        found = [first.setdefault(m.digest, m) for m in self.measurements]
+        pairs = zip(found, self.measurements, strict=True)
+        return [None if twin is m else twin.origin.label for twin, m in pairs]
+
+    def low_class_correlation(self) -> Correlation | None:
+        """None with fewer than three such models, or if d or ε does not vary."""
+        low = {m.digest: m.statistics for m in self.measurements if m.capacity.model_class == "low"}
+        points = np.array([(s.d, s.epsilon) for s in low.values()])
+        if len(points) < 3 or not np.ptp(points, axis=0).all():
+            return None
+        return Correlation(float(np.corrcoef(points.T)[0, 1]), len(points))
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [
+            m.rows()[0] | {"step": training_step(m.origin.label)[1], "same_weights_as": twin}
+            for m, twin in zip(self.measurements, self.twins(), strict=True)
+        ]
+
+
+def training_step(label: str) -> tuple[str, int | None]:
+    """Splits `run/checkpoint-500` or `model@step500` into the run's name and the step."""
+    parts = re.split(r"([/\\@])", label)
+    for index in reversed(range(len(parts))):
+        last = index >= len(parts) - 3  # a bare number higher up is more likely a date or a seed
+        if found := _STEP.search(parts[index]) or (last and _NUMBER.fullmatch(parts[index])):
+            scale = {"k": 10**3, "m": 10**6}.get((found[2] or "").lower(), 1)
+            return "".join(parts[:index]).rstrip("/\\@"), int(found[1]) * scale
+    return label, None
+
+
+def in_step_order(origins: Sequence[Origin]) -> list[int]:
+    """Indices that keep the runs in the order given, and sort each by step."""
+    steps = [training_step(origin.label) for origin in origins]
+    runs = list(dict.fromkeys(run for run, _ in steps))
+    return sorted(
+        range(len(steps)), key=lambda i: (runs.index(steps[i][0]), steps[i][1] is None, steps[i][1])
+    )
+
+
+def survey_embeddings(
+    sources: Sequence[str | os.PathLike[str]],
+    *,
+    revisions: Sequence[str] = (),
+    subfolder: str | None = None,
+    tensor: str | None = None,
+    head: bool = False,
+    transpose: bool | None = None,
+    law: Law | str | None = None,
+    center: bool = False,
+    drop_unused: bool = False,
+    devices: Devices = None,
+    progress: Progress | None = None,
+) -> Survey:
+    """Measures each source at each of `revisions`. One that fails does not stop the rest.
+
+    Each result is cached as it finishes, and is used again until one of its files changes.
+    The options are those of `open_matrix` and `measure_embedding`.
+    """
+    if isinstance(sources, str | os.PathLike) or isinstance(revisions, str):
+        raise InputError("sources and revisions are lists. Put a single one in brackets.")
+    if devices is not None:
+        select_devices(devices)
+    settings = [tensor, head, transpose, center, drop_unused, __version__]
+
+    def measure(source: Any, origin: Origin) -> Measurement:
+        def report(label: str, done: float, total: float) -> None:
+            if progress:
+                progress(
+                    label if origin.source in label else f"{origin.label}: {label}", done, total
+                )
+
+        checkpoint = open_checkpoint(
+            source, revision=origin.revision, subfolder=subfolder, progress=report
+        )
+        key = hashlib.sha256(json.dumps([checkpoint.stamp(), settings]).encode()).hexdigest()
+        if known := _recall(key, origin):
+            return conclude(*known, law)
+        matrix = matrix_in(checkpoint, origin, tensor, head, transpose)
+        result = measure_embedding(
+            matrix,
+            law=law,
+            center=center,
+            drop_unused=drop_unused,
+            devices=devices,
+            progress=report,
+        )
+        if result.head != "unreadable":  # it may be readable next time
+            _remember(key, result)
+        return result
+
+    jobs = [(s, Origin(source_name(s, subfolder), r)) for s in sources for r in revisions or [None]]
+    measurements, failures = [], []
+    for index in in_step_order([origin for _, origin in jobs]):
+        try:
+            measurements.append(measure(*jobs[index]))
+        except RepcapError as error:
+            failures.append(Failure(jobs[index][1].label, error))
+    survey = Survey(tuple(measurements), tuple(failures))
+    for measurement, twin in zip(measurements, survey.twins(), strict=True):
+        if twin is not None:
+            message = (
+                f"{measurement.origin.label} and {twin} have identical weights in this matrix."
+            )
+            warnings.warn(message, RepcapWarning, stacklevel=2)
+    return survey
+
+
+def _record(key: str) -> Path:
+    return storage.cache_folder() / "measurements" / f"{key}.json"
+
+
+def _recall(key: str, asked: Origin) -> tuple[Origin, Statistics, str | None, str] | None:
+    try:
+        known = storage.read_document(_record(key), _KIND, _VERSION)
+        origin = Origin(**known["origin"] | {"source": asked.source, "revision": asked.revision})
+        return origin, Statistics(**known["statistics"]), known["head"], known["digest"]
+    except (StorageError, KeyError, TypeError):
+        return None
+
+
+def _remember(key: str, result: Measurement) -> None:
+    body = {
+        "origin": dataclasses.asdict(result.origin),
+        "statistics": dataclasses.asdict(result.statistics),
+        "head": result.head,
+        "digest": result.digest,
+    }
+    try:
+        storage.write_document(_record(key), _KIND, _VERSION, body)
+    except StorageError as error:
+        message = f"The result is not cached, which REPCAP_CACHE can mend. {error}"
+        warnings.warn(message, RepcapWarning, stacklevel=2)
