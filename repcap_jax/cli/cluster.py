@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ def join(options: flags.FlagValues) -> bool:
     if arguments is not None and not jax.distributed.is_initialized():
         # JAX's own SIGTERM handler would replace ours, which saves the running cell.
         jax.config.update("jax_enable_preemption_service", False)
+        _reserve_stdout()
         try:
             jax.distributed.initialize(**arguments)
         except (ValueError, RuntimeError) as error:
@@ -42,6 +44,14 @@ def join(options: flags.FlagValues) -> bool:
                 "--num_processes and --process_id, or run alone with --nodistributed."
             ) from error
     return jax.process_index() == 0
+
+
+def _reserve_stdout() -> None:
+    """Gloo and NCCL log to descriptor 1. That becomes stderr, and the rows get a copy of it."""
+    if sys.stdout is sys.__stdout__:
+        sys.stdout.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+        os.dup2(2, 1)
 
 
 def initialize_arguments(

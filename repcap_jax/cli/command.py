@@ -6,6 +6,7 @@ A command's module has a docstring (its help), `define_flags()` and `run(options
 import contextlib
 import shutil
 import sys
+import textwrap
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -40,8 +41,7 @@ def output_flags(*, figures: bool = True) -> flags.FlagValues:
 def execute(usage: str, options: flags.FlagValues, runner: Runner, arguments: Sequence[str]) -> int:
     """Parses the flags and runs. A user's mistake becomes a message and an exit status."""
     if "--help" in arguments or "-h" in arguments:
-        listing = options.get_help(include_special_flags=False).strip().partition("\n")[2]
-        sys.stdout.write(f"{usage.strip()}\n\n{listing}\n  --flagfile: Read flags from a file.\n")
+        sys.stdout.write(f"{usage.strip()}\n\n{_flag_listing(options)}")
         return SUCCESS
     try:
         with warnings.catch_warnings():
@@ -60,6 +60,27 @@ def execute(usage: str, options: flags.FlagValues, runner: Runner, arguments: Se
     except RepcapError as error:
         note(f"error: {error}")
         return MISTAKE
+
+
+def _flag_listing(options: flags.FlagValues) -> str:
+    # absl's own listing groups flags by the module that defines them, which tells users nothing.
+    helps = {"flagfile": "Read more flags from a file, one to a line."}
+    for name in options:
+        flag = options[name]
+        default = ",".join(flag.default) if isinstance(flag.default, list) else flag.default
+        shown = default not in (None, "") and default is not False
+        helps[name] = flag.help + (f" Default: {default}." if shown else "")
+    column = max(map(len, helps)) + 6
+    return "".join(
+        textwrap.fill(
+            helps[name],
+            100,
+            initial_indent=f"  --{name}".ljust(column),
+            subsequent_indent=" " * column,
+        )
+        + "\n"
+        for name in sorted(helps)
+    )
 
 
 def no_arguments(arguments: Sequence[str]) -> None:

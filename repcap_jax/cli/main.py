@@ -26,7 +26,7 @@ def run(arguments: Sequence[str]) -> int:
     if name in ("--help", "-h", "help"):
         listing = "".join(f"  {key:<12}{summary}\n" for key, summary in COMMANDS.items())
         sys.stdout.write(
-            f"usage: repcap COMMAND [flags]\n\n{listing}\n`repcap COMMAND --help` lists its flags.\n"
+            f"usage: repcap COMMAND [flags]\n\n{listing}\nrepcap COMMAND --help lists its flags.\n"
         )
         return command.SUCCESS
     if name == "--version":

@@ -53,7 +53,7 @@ class Moments:
 def block_sums(
     rows: Float[Array, "rows d"], pilot: Float[Array, " d"], axis: str | None = None
 ) -> tuple[Float[Array, " d+1"], Float[Array, "d d"]]:
-    """Σv, followed by Σ(v·pilot)², and Σvvᵀ, for v = u − `pilot` over all rows that are not zero."""
+    """Σv with Σ(v·pilot)² appended, and Σvvᵀ, for v = u − `pilot` over the nonzero rows."""
     units, inverse = unit_rows(rows)
     shifted = jnp.where(inverse > 0, units - pilot, 0)
     along = jnp.sum(jnp.sum(shifted * pilot, axis=1) ** 2)

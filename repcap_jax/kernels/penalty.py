@@ -197,9 +197,7 @@ def _norm(scale: Array, excess: Array) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _penalty(
-    vectors: Array, traced_p: Array | None, fixed_p: float | None, tiling: Tiling
-) -> Array:
+def _penalty(vectors: Array, traced_p: Any, fixed_p: float | None, tiling: Tiling) -> Array:
     p = fixed_p or traced_p
     units, inverse = unit_rows(vectors)
     (scale, total), _ = reduce_pairs(_PowerSum(p), units, tiling)

@@ -99,15 +99,16 @@ def choose_tiling(
     """
     on_cpu = (platform or jax.default_backend()) == "cpu"
     alignment = 16 if on_cpu else 128
+    local = -(-k // devices)
     if size is not None:
         alignment = alignment if size % alignment == 0 else 1
-    elif on_cpu:
-        size = 512 if d <= 1024 else 1024
     else:
-        size = 4096
-        while size > 512 and 4 * size * max(size, d) > (memory or 16e9) / 100:
+        size, least = (512 if d <= 1024 else 1024, 256) if on_cpu else (4096, 1024)
+        while not on_cpu and size > 512 and 4 * size * max(size, d) > (memory or 16e9) / 100:
             size //= 2
-    local = -(-k // devices)
+        # Half of a tile on the diagonal is wasted, so the symmetric saving needs several blocks.
+        while size > least and local <= 2 * size:
+            size //= 2
     blocks = -(-local // size)
     return Tiling(k, -(-local // (blocks * alignment)) * alignment, blocks, devices)
 

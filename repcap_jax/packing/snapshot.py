@@ -147,7 +147,8 @@ def _read_leaf(member: Any, like: Array, stored: tuple[int, ...], rows: bool, te
     if not rows:
         value = read(stored)
         return jax.make_array_from_callback(shape, sharding, lambda index: value[index])
-    firsts = {shard.index[-2].start or 0 for shard in like.addressable_shards}
+    indices: Any = sharding.addressable_devices_indices_map(shape).values()
+    firsts = {index[-2].start or 0 for index in indices}
     parts = {first: np.zeros(sharding.shard_shape(shape), dtype) for first in firsts}
     stride = max(1, CHUNK_BYTES * shape[-2] // like.nbytes)
     like.delete()  # the device may have no room for both
@@ -157,4 +158,8 @@ def _read_leaf(member: Any, like: Array, stored: tuple[int, ...], rows: bool, te
             low, high = max(start, first), min(start + chunk.shape[-2], first + part.shape[-2])
             if low < high:
                 part[..., low - first : high - first, :] = chunk[..., low - start : high - start, :]
-    return jax.make_array_from_callback(shape, sharding, lambda index: parts[index[-2].start or 0])
+
+    def shard(index: Any) -> np.ndarray:
+        return parts[index[-2].start or 0]
+
+    return jax.make_array_from_callback(shape, sharding, shard)

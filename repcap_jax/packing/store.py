@@ -101,7 +101,8 @@ def _vectors_path(record_path: Path, result: Mapping[str, Any]) -> Path:
 def _read(path: Path) -> Record:
     document = storage.read_document(path, FORMAT, VERSION)
     try:
-        record = Record(*(dict(document[section]) for section in _SECTIONS))
+        sections: dict[str, Any] = {name: dict(document[name]) for name in _SECTIONS}
+        record = Record(**sections)
         vectors = _vectors_path(path, record.result)
         record.row(), record.task
     except (KeyError, TypeError, ValueError) as error:

@@ -1,0 +1,69 @@
+"""usage: python -m experiments.memory_plan [flags]
+
+What the largest cells need on each device. The optimiser's loop is planned as for a GPU, then
+compiled on virtual CPU devices from abstract shapes. Nothing is run: the bytes are XLA's memory
+analysis of the CPU program, not a measurement on an accelerator.
+"""
+
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+from absl import flags
+
+from repcap_jax.cli import command
+from repcap_jax.kernels.devices import row_mesh
+from repcap_jax.packing import plan as planning
+from repcap_jax.packing import programs, recipes
+
+# k, d, devices, GB on each
+CASES = (
+    (32_000, 4096, 1, 10),
+    (32_000, 4096, 1, 80),
+    (32_000, 4096, 2, 80),
+    (32_000, 4096, 8, 80),
+    (1_000_000, 4096, 64, 80),
+)
+
+
+def compile_loop(plan: planning.Plan, d: int) -> Any:
+    mesh = row_mesh(tuple(jax.devices("cpu")[: plan.tiling.devices]))
+    program = programs.Program(recipes.descent_recipe(1000, plan.history), plan.tiling, d, mesh)
+    limits = (np.int32(0), np.int32(0), np.float32(0))
+    return programs.on_mesh(program, "float32").lower(program.abstract_state(), *limits).compile()
+
+
+def peak_bytes(compiled: Any) -> int:
+    """Arguments, results and scratch on one device. Donated arguments count once."""
+    memory = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return held + memory.temp_size_in_bytes
+
+
+def analyse(k: int, d: int, devices: int, gigabytes: int) -> dict[str, Any]:
+    memory = gigabytes * 10**9
+    plan = planning.make_plan(k, d, "descent", devices=devices, platform="gpu", memory=memory)
+    return {
+        "k": k,
+        "d": d,
+        "devices": devices,
+        "device_gb": gigabytes,
+        "tile": plan.tiling.size,
+        "history": plan.history,
+        "planned_gb": plan.bytes_needed / 1e9,
+        "cpu_compiled_gb": peak_bytes(compile_loop(plan, d)) / 1e9,
+        "sent_gb_per_step": planning.ring_bytes(plan.tiling, d) / 1e9,
+    }
+
+
+def run(options: flags.FlagValues, arguments: list[str]) -> int:
+    command.no_arguments(arguments)
+    jax.config.update("jax_num_cpu_devices", max(case[2] for case in CASES))
+    command.note("From programs compiled on a CPU from abstract shapes; nothing is run.")
+    command.print_rows([analyse(*case) for case in CASES], options)
+    return command.SUCCESS
+
+
+if __name__ == "__main__":
+    sys.exit(command.execute(__doc__, command.output_flags(figures=False), run, sys.argv[1:]))

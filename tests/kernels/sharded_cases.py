@@ -1,0 +1,108 @@
+"""Run by test_sharded.py in a process with eight devices."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from repcap_jax.kernels import devices as layout
+from repcap_jax.kernels.coherence import coherence
+from repcap_jax.kernels.moments import cosine_moments
+from repcap_jax.kernels.penalty import Evaluation, evaluate_function, evaluate_log_norm
+from repcap_jax.kernels.powers import Exponent
+from repcap_jax.kernels.tiles import Sums, choose_tiling
+from repcap_jax.kernels.walk import reduce_pairs
+from tests.dense import dense_coherence, dense_cosines, dense_penalty, gaussian, relative_error
+
+COUNTS = [1, 2, 3, 8]
+
+
+def padded(x, tiling):
+    return np.pad(x, ((0, tiling.padded_rows - len(x)), (0, 0)))
+
+
+def mesh(n):
+    return layout.row_mesh(layout.select_devices(n))
+
+
+class Meetings:
+    """How often each row met each other row, and how many tiles each device took."""
+
+    def __init__(self, tiling):
+        self.width = tiling.padded_rows
+
+    def init(self, block):
+        table = jnp.zeros((len(block), self.width), int)
+        return Sums(0, table, table)
+
+    def update(self, sums, tile):
+        left = sums.left.at[:, tile.right_ids].add(tile.mask)
+        return Sums(sums.total + 1, left, sums.right.at[:, tile.left_ids].add(tile.mask.T))
+
+    def merge_devices(self, total, axis):
+        return lax.all_gather(total, axis)
+
+    def merge_sides(self, sums):
+        return sums.left + sums.right
+
+
+@pytest.mark.parametrize(("n", "k"), [(1, 23), (2, 47), (3, 70), (8, 190), (8, 3)])
+def test_every_pair_is_met_once_and_the_work_is_even(n, k):
+    tiling = choose_tiling(k, 2, devices=n, size=3)
+    walk = jax.pmap(lambda x: reduce_pairs(Meetings(tiling), x, tiling, axis="i"), "i")
+    tiles, met = walk(np.ones((n, tiling.local_rows, 2), "f"))
+    met = np.asarray(met).reshape(tiling.padded_rows, -1)
+    np.testing.assert_array_equal(met[:k, :k], 1 - np.eye(k))
+    assert met.sum() == k * (k - 1)
+    assert len(set(np.asarray(tiles).ravel())) == 1
+    blocks = n * tiling.blocks
+    assert np.asarray(tiles)[0].sum() <= blocks**2 / 2 + blocks
+
+
+@pytest.mark.parametrize(("n", "k"), [*((n, 203) for n in COUNTS), (8, 5)])
+def test_one_evaluation_agrees_under_pmap_and_shard_map(n, k):
+    x, p = gaussian(k, 11), 16
+    alone = jax.jit(lambda: evaluate_log_norm(x, Exponent(p), choose_tiling(k, 11)))()
+    value, gradient = dense_penalty(x, p)
+    assert relative_error(alone.gradient, gradient / value) < 1e-5
+
+    tiling = choose_tiling(k, 11, devices=n, size=12)
+    evaluate = functools.partial(
+        evaluate_log_norm, exponent=Exponent(p), tiling=tiling, axis="rows"
+    )
+    specs = Evaluation(layout.SHARED, layout.ROWS, layout.SHARED)
+    mapped = jax.jit(jax.shard_map(evaluate, mesh=mesh(n), in_specs=layout.ROWS, out_specs=specs))
+    stacked = padded(x, tiling).reshape(n, -1, 11)
+    for seen in map(
+        jax.device_get, (mapped(padded(x, tiling)), jax.pmap(evaluate, "rows")(stacked))
+    ):
+        np.testing.assert_allclose(np.exp(seen.loss), value, rtol=1e-5)
+        np.testing.assert_allclose(seen.coherence, dense_coherence(x), rtol=1e-5)
+        assert relative_error(seen.gradient.reshape(-1, 11), padded(alone.gradient, tiling)) < 1e-5
+
+
+def test_a_custom_penalty_in_the_ring():
+    x, tiling = gaussian(50, 6), choose_tiling(50, 6, devices=3, size=8)
+    evaluate = jax.pmap(lambda x: evaluate_function(x, lambda c: c**4, tiling, axis="i"), "i")
+    seen = jax.device_get(evaluate(padded(x, tiling).reshape(3, -1, 6)))
+    value, gradient = dense_penalty(x, 4)
+    np.testing.assert_allclose(seen.loss, value**4, rtol=1e-5)
+    assert relative_error(seen.gradient.reshape(-1, 6)[:50], 4 * value**3 * gradient) < 1e-5
+
+
+@pytest.mark.parametrize("n", COUNTS)
+def test_coherence_and_moments(n):
+    x = gaussian(301, 9) + 0.2
+    assert float(coherence(x, devices=n)) == pytest.approx(dense_coherence(x), abs=1e-6)
+    moments, cosines = cosine_moments(x, devices=n), dense_cosines(x)
+    assert (moments.mu, moments.sigma) == pytest.approx((cosines.mean(), cosines.std()), abs=1e-6)
+
+
+def test_device_choice():
+    assert len(layout.select_devices()) == 8
+    with pytest.raises(ValueError, match=re.escape("Ask for 1 to 8")):
+        layout.select_devices(9)

@@ -1,0 +1,111 @@
+"""Run by test_sharded.py in a process with eight devices."""
+
+import re
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from experiments.memory_plan import compile_loop, peak_bytes
+from repcap_jax import Interrupted, pack, sweep
+from repcap_jax.kernels.devices import row_mesh
+from repcap_jax.packing import hosts, plan, programs, recipes, snapshot
+from tests.dense import dense_coherence
+from tests.packing.interruptions import interrupt_at
+
+CELL = (70, 9)
+
+
+@pytest.fixture(scope="module")
+def alone():
+    return pack(*CELL, steps=150, devices=1)
+
+
+@pytest.mark.parametrize("n", [2, 3, 8])
+def test_a_split_cell_follows_the_same_path(n, alone):
+    split = pack(*CELL, steps=150, devices=n)
+    np.testing.assert_allclose(split.trace[:4], alone.trace[:4], rtol=1e-4)
+    assert split.epsilon == pytest.approx(dense_coherence(split.vectors), abs=1e-6)
+    assert split.epsilon == pytest.approx(alone.epsilon, rel=0.03)
+
+
+@pytest.mark.parametrize(("before", "after"), [(3, 2), (1, 8), (2, 1)])
+def test_resumes_on_another_device_count(before, after, tmp_path, monkeypatch):
+    for module in (hosts, snapshot):
+        monkeypatch.setattr(module, "CHUNK_BYTES", 1000)
+    whole = pack(*CELL, steps=150, devices=before)
+    with pytest.raises(Interrupted), interrupt_at(9 / 150) as stop:
+        pack(*CELL, steps=150, devices=before, checkpoint=tmp_path, progress=stop)
+    done = round(stop.share * 150)
+    resumed = pack(*CELL, steps=150, devices=after, checkpoint=tmp_path)
+    np.testing.assert_array_equal(resumed.trace[:done], whole.trace[:done])
+    # The steps after that agree only if the history came along.
+    np.testing.assert_allclose(resumed.trace[: done + 3], whole.trace[: done + 3], rtol=1e-4)
+
+
+def test_restarts_are_spread_and_resume(tmp_path):
+    options = {"steps": 150, "restarts": 5}
+    serial, spread = (pack(*CELL, devices=n, **options) for n in (1, 3))
+    assert programs.on_each.cache_info().currsize == 1
+    assert spread.epsilon == pytest.approx(serial.epsilon, rel=1e-5)
+    assert spread.steps == serial.steps
+    with pytest.raises(Interrupted), interrupt_at(0.61) as stop:
+        pack(*CELL, devices=3, checkpoint=tmp_path, progress=stop, **options)
+    resumed = pack(*CELL, devices=1, checkpoint=tmp_path, **options)
+    assert resumed.epsilon == pytest.approx(serial.epsilon, rel=1e-5)
+    assert resumed.steps == serial.steps
+
+
+def test_trials_do_not_depend_on_how_they_are_spread():
+    serial, spread = (pack(*CELL, method="random", trials=20, devices=n) for n in (1, 8))
+    np.testing.assert_allclose(spread.trace, serial.trace, atol=1e-6)
+    np.testing.assert_allclose(spread.vectors, serial.vectors, atol=1e-6)
+    split = pack(*CELL, method="random", trials=1, devices=3)
+    assert split.epsilon == pytest.approx(serial.trace[0], abs=1e-6)
+
+
+def test_a_users_optimiser_is_sharded_too():
+    options = {"optimizer": optax.adam(0.02), "powers": (8,), "steps": 20}
+    serial, split = (pack(*CELL, devices=n, **options) for n in (1, 3))
+    np.testing.assert_allclose(split.trace, serial.trace, rtol=1e-3)
+
+
+def test_a_sweep_sets_small_cells_side_by_side_and_splits_large_ones(tmp_path, monkeypatch, alone):
+    monkeypatch.setitem(plan._SMALL_WORK, "cpu", 50_000)
+    cells = [CELL, (100, 9)]
+    result = sweep(cells, tmp_path, steps=150, seeds=[0, 1], devices=2)
+    assert [record.device["count"] for record in result._records] == [1, 1, 2, 2]
+    assert result.rows()[0]["epsilon"] == alone.epsilon
+    again = sweep(cells[::-1], steps=150, seeds=[1, 0], devices=2)
+    assert [r["epsilon"] for r in again.rows()][::-1] == [r["epsilon"] for r in result.rows()]
+
+
+def test_the_compiled_loop_stays_within_its_plan_and_shrinks_with_the_devices():
+    peaks = {}
+    for n, gigabytes in [(1, 10), (2, 80), (8, 80)]:
+        memory = gigabytes * 10**9
+        chosen = plan.make_plan(32_000, 4096, "descent", devices=n, platform="gpu", memory=memory)
+        compiled = compile_loop(chosen, 4096)
+        peaks[n] = peak_bytes(compiled)
+        assert 0.7 * chosen.bytes_needed < peaks[n] <= chosen.bytes_needed <= memory
+        assert not re.search(r"all-gather|all-to-all", compiled.as_text())
+    assert peaks[8] < 1.1 * peaks[2] / 4
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize(("n", "precision"), [(1, "float32"), (8, "bfloat16"), (3, "tf32")])
+def test_the_loop_lowers_for_accelerators(platform, n, precision):
+    chosen = plan.make_plan(32_000, 4096, "descent", devices=n, platform="gpu", memory=80 * 10**9)
+    mesh = row_mesh(tuple(jax.devices()[:n]))
+    program = programs.Program(recipes.descent_recipe(1000, 5), chosen.tiling, 4096, mesh)
+    lower = jax.export.export(programs.on_mesh(program, precision), platforms=[platform])
+    exported = lower(program.abstract_state(), np.int32(0), np.int32(0), np.float32(0))
+    text = exported.mlir_module()
+    products = [line for line in text.splitlines() if "dot_general" in line and "4096x" in line]
+    assert exported.platforms == (platform,)
+    assert ("collective_permute" in text) == (n > 1)
+    assert any("bf16" in line for line in products) == (precision == "bfloat16")
+    # The coherence scan, which decides what is best, is exact at every precision.
+    assert any("HIGHEST" in line for line in products)
+    assert "reduce_precision" not in text

@@ -1,0 +1,281 @@
+import json
+import math
+import signal
+import zipfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from repcap_jax import InputError, Interrupted, RepcapWarning, pack
+from repcap_jax.errors import StalledError, StorageError, TooLargeError
+from repcap_jax.packing import plan, recipes
+from repcap_jax.packing.settings import make_settings
+from repcap_jax.theory.random_law import best_of_trials_quantile
+from tests.dense import dense_coherence, dense_penalty, gaussian
+from tests.packing.interruptions import interrupt_at
+
+CELL = (60, 8)
+
+
+@pytest.fixture(scope="module")
+def whole():
+    return pack(*CELL)
+
+
+def assert_honest(packing):
+    assert packing.vectors.shape == (packing.k, packing.d)
+    np.testing.assert_allclose(np.linalg.norm(packing.vectors, axis=1), 1, atol=1e-6)
+    assert packing.epsilon == pytest.approx(dense_coherence(packing.vectors), abs=1e-6)
+    assert packing.epsilon >= packing.lower_bound - 1e-6
+
+
+@pytest.mark.parametrize(
+    ("k", "d", "optimum"),
+    [(5, 2, math.cos(math.pi / 5)), (28, 7, 1 / 3), (41, 40, 1 / 40), (3, 1, 1)],
+)
+def test_descent_finds_known_optima_and_stops(k, d, optimum):
+    packing = pack(k, d)
+    assert_honest(packing)
+    assert packing.epsilon == pytest.approx(optimum, rel=2e-3)
+    assert packing.steps < 700
+
+
+def test_the_best_vectors_seen_are_returned(whole):
+    assert_honest(whole)
+    assert len(whole.trace) == whole.steps <= 1000
+    assert whole.epsilon == pytest.approx(whole.trace.min(), abs=1e-6)
+
+
+def test_seeds_and_restarts(whole):
+    np.testing.assert_array_equal(pack(*CELL).vectors, whole.vectors)
+    assert pack(*CELL, seed=1).epsilon != whole.epsilon
+    several = pack(*CELL, restarts=4)
+    assert several.epsilon <= whole.epsilon
+    assert several.steps > 2 * whole.steps
+
+
+def test_a_target_ends_the_run_at_once(whole):
+    target = 1.1 * whole.epsilon
+    packing = pack(*CELL, target=target, restarts=3)
+    assert packing.epsilon <= target
+    assert packing.steps == np.argmax(whole.trace <= target) + 1
+
+
+@pytest.mark.parametrize("steps", [1, 13])
+def test_steps_is_a_limit(steps):
+    assert pack(*CELL, steps=steps).steps == steps
+
+
+def test_cheap_products_never_decide_the_result(whole):
+    packing = pack(*CELL, precision="bfloat16", target=1.05 * whole.epsilon)
+    assert_honest(packing)
+    assert packing.epsilon <= 1.05 * whole.epsilon
+
+
+def test_the_accelerators_schedule_ends_exactly(whole, monkeypatch):
+    phases = recipes.precision_phases(recipes.descent_recipe(1000, 5), "auto", "gpu")
+    assert [name for name, _ in phases] == ["bfloat16", "tf32", "float32"]
+    monkeypatch.setattr(recipes, "precision_phases", lambda *_: phases)
+    packing = pack(*CELL)
+    assert_honest(packing)
+    assert packing.trace[0] != whole.trace[0]
+    assert packing.epsilon == pytest.approx(packing.trace[-20:].min(), abs=1e-6)
+
+
+@pytest.mark.parametrize(("k", "d"), [(2, 2), (7, 300)])
+def test_orthonormal_when_there_is_room(k, d):
+    packing = pack(k, d)
+    np.testing.assert_array_equal(packing.vectors @ packing.vectors.T, np.eye(k))
+    assert (packing.epsilon, packing.steps) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"optimizer": optax.adam(optax.cosine_decay_schedule(0.05, 1000))},
+        {"optimizer": optax.lbfgs(), "powers": [4]},
+        {"powers": (3.5, 9)},
+        {"penalty": lambda c: jnp.cosh(6 * c)},
+    ],
+    ids=["adam", "line search", "powers", "penalty"],
+)
+def test_own_parts_find_the_icosahedron(own):
+    packing = pack(6, 3, **own)
+    assert_honest(packing)
+    assert packing.epsilon == pytest.approx(5**-0.5, rel=5e-3)
+
+
+def test_own_start_is_used_and_left_intact(whole):
+    start = jnp.asarray(3 * whole.vectors)
+    packing = pack(*CELL, start=start)
+    assert packing.trace[0] == pytest.approx(whole.epsilon, abs=1e-6)
+    assert packing.epsilon <= whole.epsilon + 1e-6
+    np.testing.assert_array_equal(start, 3 * whole.vectors)
+
+
+def test_a_start_with_equal_rows_is_pulled_apart(whole):
+    start = gaussian(*CELL)
+    start[1], start[2] = start[0], -start[0]
+    assert pack(*CELL, start=start).epsilon < 1.05 * whole.epsilon
+
+
+def test_with_float64_enabled(whole):
+    with jax.enable_x64(True):
+        assert pack(*CELL).epsilon == pytest.approx(whole.epsilon, rel=0.03)
+
+
+def test_paper_is_adam_on_the_raw_sum():
+    x = gaussian(40, 16).astype(float)
+    x /= np.linalg.norm(x, axis=1, keepdims=True)
+    packing = pack(40, 16, method="paper", steps=30, p=9, start=x)
+    mean = square = 0
+    for step in range(1, 30):
+        norm, slope = dense_penalty(x, 9)
+        gradient = 9 * norm**8 * slope
+        mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
+        x = x - 0.005 * mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.999**step)) + 1e-8)
+    np.testing.assert_allclose(packing.vectors, x / np.linalg.norm(x, axis=1)[:, None], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("k", "d", "numerator", "p"),
+    [
+        (2000, 32, None, 17),
+        (2000, 8, 60, 20),
+        (4000, 32, "authors", 11),
+        (6000, 3072, "authors", 6),
+    ],
+)
+def test_the_papers_exponent(k, d, numerator, p):
+    assert recipes.paper_exponent(k, d, make_settings("paper", numerator=numerator)) == p
+
+
+def test_a_p_that_cannot_move_is_an_error():
+    with pytest.raises(StalledError, match="cannot move at p = 40"):
+        pack(600, 512, method="paper", p=40)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "low", "high"), [("paper", 0.98, 1.02), ("descent", 0, 0.95)])
+def test_against_the_published_epsilon(method, low, high, reference):
+    published = json.loads(reference("optimized_packing.json").read_text())
+    (epsilon,) = (e for k, d, e in published if (k, d) == (2000, 32))
+    assert low <= pack(2000, 32, method=method).epsilon / epsilon <= high
+
+
+def test_random_trials_follow_their_law():
+    packings = [pack(100, 32, method="random", trials=10, seed=seed) for seed in range(200)]
+    assert_honest(packings[0])
+    assert packings[0].epsilon == pytest.approx(packings[0].trace[-1], abs=1e-6)
+    for q in (0.1, 0.5, 0.9):
+        bound = best_of_trials_quantile(100, 32, 10, q)
+        share = np.mean([packing.epsilon <= bound for packing in packings])
+        assert share == pytest.approx(q, abs=3 * math.sqrt(q * (1 - q) / 200))
+    assert packings[0].predicted_epsilon == best_of_trials_quantile(100, 32, 10, 0.5)
+
+
+def test_best_says_which_method_won():
+    built = pack(144, 16, method="best")
+    assert (built.epsilon, built.steps) == (pytest.approx(0.25, abs=1e-6), 0)
+    assert "kerdock" in built.origin
+    found = pack(400, 21, method="best", steps=200)
+    assert_honest(found)
+    assert found.origin == "descent"
+    assert found.epsilon < pack(400, 21, method="construct").epsilon
+
+
+@pytest.mark.parametrize(
+    ("options", "number"),
+    [
+        ({}, signal.SIGTERM),
+        ({"restarts": 4}, signal.SIGINT),
+        ({"method": "paper", "steps": 50}, signal.SIGUSR1),
+        ({"method": "random", "trials": 40}, signal.SIGTERM),
+    ],
+)
+def test_an_interrupted_run_resumes_to_the_same_bits(options, number, tmp_path):
+    expected, handler = pack(*CELL, **options), signal.getsignal(number)
+    with pytest.raises(Interrupted, match="saved"), interrupt_at(0.3, number) as stop:
+        pack(*CELL, checkpoint=tmp_path, progress=stop, **options)
+    assert signal.getsignal(number) == handler
+    shares = []
+    resumed = pack(
+        *CELL, checkpoint=tmp_path, progress=lambda _, a, b: shares.append(a / b), **options
+    )
+    assert shares[0] >= 0.3
+    np.testing.assert_array_equal(resumed.vectors, expected.vectors)
+    np.testing.assert_array_equal(resumed.trace, expected.trace)
+    assert resumed.steps == expected.steps
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def saved(tmp_path):
+    with pytest.raises(Interrupted), interrupt_at(0.1) as stop:
+        pack(*CELL, checkpoint=tmp_path, progress=stop)
+    return next(tmp_path.glob("*/run0.npz"))
+
+
+def test_a_checkpoint_resumes_with_a_shorter_history(saved, whole, tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "FULL_HISTORY", 2)
+    resumed = pack(*CELL, checkpoint=tmp_path)
+    np.testing.assert_array_equal(resumed.trace[:100], whole.trace[:100])
+    assert resumed.epsilon == pytest.approx(whole.epsilon, rel=0.03)
+
+
+def test_a_damaged_checkpoint_is_not_used(saved, whole, tmp_path):
+    data = bytearray(saved.read_bytes())
+    data[1000] ^= 1
+    saved.write_bytes(data)
+    with pytest.warns(RepcapWarning, match="damaged"):
+        assert pack(*CELL, checkpoint=tmp_path).epsilon == whole.epsilon
+
+
+def test_a_checkpoint_of_a_later_release_is_kept(saved, tmp_path):
+    assert np.load(saved)["rows"].shape == CELL
+    with zipfile.ZipFile(saved, "w") as archive:
+        archive.writestr("header.json", '{"format": "repcap-checkpoint", "version": 2}')
+    with pytest.raises(StorageError, match="Upgrade"):
+        pack(*CELL, checkpoint=tmp_path)
+    assert saved.exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"k": 1}, "k must be"),
+        ({"k": 9.5}, "k must be"),
+        ({"d": 0}, "d must be"),
+        ({"seed": -1}, "seed must"),
+        ({"target": 1.0}, "between 0 and 1"),
+        ({"target": math.nan}, "between 0 and 1"),
+        ({"steps": 0}, "steps must"),
+        ({"method": "adam"}, "no method 'adam'"),
+        ({"p": 8}, "use the method paper"),
+        ({"method": "paper", "p": 8, "numerator": 40}, "Give one"),
+        ({"method": "random", "powers": [4]}, "no option powers"),
+        ({"powers": [4, 1]}, "p must"),
+        ({"optimizer": "adam"}, "optax"),
+        ({"penalty": lambda c: np.cosh(c)}, "JAX function"),
+        ({"start": np.ones((3, 3))}, "shape"),
+        ({"start": np.full((9, 3), np.nan)}, "Row 0 holds NaN"),
+        ({"start": np.zeros((9, 3))}, "is zero"),
+        ({"devices": 99}, "99 devices"),
+    ],
+)
+def test_bad_input(options, cause):
+    with pytest.raises(InputError, match=cause):
+        pack(**{"k": 9, "d": 3, **options})
+
+
+def test_a_penalty_that_overflows_is_reported():
+    with pytest.raises(StalledError, match="loss became"):
+        pack(6, 3, penalty=lambda c: jnp.exp(1e4 * c * c))
+
+
+def test_a_size_that_cannot_fit():
+    with pytest.raises(TooLargeError, match="GB"):
+        pack(10**9, 4096)

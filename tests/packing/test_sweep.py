@@ -1,0 +1,216 @@
+import errno
+import functools
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from repcap_jax import InputError, Interrupted, RepcapWarning, load_sweep, pack, sweep
+from repcap_jax.errors import StorageError
+from repcap_jax.packing import plan, store
+from repcap_jax.packing.grid import list_tasks
+from repcap_jax.packing.settings import make_settings
+from tests.dense import dense_coherence, gaussian
+from tests.packing.interruptions import interrupt_at
+
+CELLS = [(12, 4), (9, 3)]
+QUICK = {"method": "random", "trials": 3}
+
+
+def contents(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.glob("*/*")}
+
+
+def test_records_hold_the_result_and_how_it_was_made(tmp_path):
+    result = sweep(CELLS, tmp_path, seeds=[0, 5], keep_vectors=True, **QUICK)
+    rows = result.rows()
+    assert [(r["k"], r["seed"]) for r in rows] == [(12, 0), (12, 5), (9, 0), (9, 5)]
+    assert rows[1]["epsilon"] == pack(12, 4, seed=5, **QUICK).epsilon
+    loaded = load_sweep(tmp_path)
+    assert loaded.rows() == sorted(rows, key=lambda row: row["k"])
+    assert dense_coherence(loaded.vectors(12, 4, seed=5)) == pytest.approx(rows[1]["epsilon"])
+    with pytest.raises(InputError, match="seed="):
+        loaded.vectors(12, 4)
+    record = json.loads(next(tmp_path.glob("*/k12_d4_seed5.json")).read_text())
+    assert (record["format"], record["version"]) == ("repcap-sweep-record", 1)
+    assert record["settings"] == QUICK
+    assert record["device"]["count"] >= 1
+    assert record["versions"]["numpy"] == np.__version__
+
+
+def test_a_rerun_does_only_what_is_missing(tmp_path):
+    calls = []
+
+    def mine(k, d, seed):
+        calls.append((k, d))
+        return gaussian(k, d, seed)
+
+    sweep(CELLS[:1], tmp_path, packer=mine)
+    before = contents(tmp_path)
+    rows = sweep(CELLS, tmp_path, packer=mine).rows()
+    assert calls == CELLS
+    assert before.items() < contents(tmp_path).items()
+    assert rows[0]["method"] == "mine"
+    assert rows[0]["epsilon"] == pytest.approx(dense_coherence(gaussian(12, 4)))
+
+
+def test_other_settings_and_packers_never_mix(tmp_path):
+    sweep(CELLS, tmp_path, **QUICK)
+    before = contents(tmp_path)
+    sweep(CELLS, tmp_path, method="random", trials=4)
+    sweep(CELLS, tmp_path, packer=lambda k, d: gaussian(k, d))
+    sweep(CELLS, tmp_path, packer=lambda k, d: gaussian(k, d) + 1)
+    for trials in (1, 2):
+        sweep(CELLS, tmp_path, packer=functools.partial(pack, method="random", trials=trials))
+    sweep(CELLS, tmp_path, packer=gaussian, label="../my packer")
+    rows = load_sweep(tmp_path).rows()
+    assert (len(rows), len({row["settings"] for row in rows})) == (14, 7)
+    assert {row["method"] for row in rows} == {"random", "custom", "pack", "../my packer"}
+    assert before.items() < contents(tmp_path).items()
+
+
+def test_spelling_out_a_default_is_no_other_setting():
+    assert make_settings("paper") == make_settings("paper", steps=5000, numerator=60.0, restarts=1)
+
+
+def test_vectors_can_be_asked_for_later(tmp_path):
+    first = sweep(CELLS, tmp_path, **QUICK).rows()
+    later = sweep(CELLS, tmp_path, keep_vectors=True, **QUICK)
+    assert dense_coherence(later.vectors(9, 3)) == pytest.approx(first[1]["epsilon"])
+    sweep(CELLS[:1], tmp_path, packer=gaussian, label="x")
+    with pytest.warns(RepcapWarning, match="another folder"):
+        other = sweep(
+            CELLS[:1], tmp_path, packer=lambda k, d: gaussian(k, d, 1), label="x", keep_vectors=True
+        )
+    assert not other.rows()
+
+
+def test_failing_cells_do_not_stop_the_rest(tmp_path):
+    def fragile(k, d):
+        return {
+            5: lambda: 1 / 0,
+            6: lambda: np.full((k, d), np.nan),
+            7: lambda: np.ones((2, 2)),
+        }.get(k, lambda: gaussian(k, d))()
+
+    with pytest.warns(RepcapWarning, match="failed"):
+        result = sweep([(5, 3), (6, 3), (7, 3), (9, 3)], tmp_path, packer=fragile)
+    assert len(result) == len(load_sweep(tmp_path)) == 1
+    for k, cause in [(5, "ZeroDivisionError"), (6, "NaN"), (7, "shape")]:
+        assert cause in result.failures[k, 3, 0]
+
+
+def test_a_full_disk_is_reported_and_a_rerun_recovers(tmp_path, monkeypatch):
+    sync, calls = os.fsync, []
+
+    def full_once(descriptor):
+        calls.append(descriptor)
+        if len(calls) == 1:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        sync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", full_once)
+    with pytest.warns(RepcapWarning, match="No space left"):
+        result = sweep(CELLS, tmp_path, **QUICK)
+    assert (len(result), len(result.failures), len(load_sweep(tmp_path))) == (1, 1, 1)
+    assert len(sweep(CELLS, tmp_path, **QUICK)) == 2
+    assert {path.suffix for path in tmp_path.glob("*/*")} == {".json"}
+
+
+def test_a_cut_off_record_is_never_read_and_is_redone(tmp_path):
+    expected = sweep(CELLS, tmp_path, **QUICK).rows()
+    path = next(tmp_path.glob("*/k9_*.json"))
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.warns(RepcapWarning, match="damaged"):
+        assert len(load_sweep(tmp_path)) == 1
+    with pytest.warns(RepcapWarning, match="redone"):
+        assert sweep(CELLS, tmp_path, **QUICK).rows()[1]["epsilon"] == expected[1]["epsilon"]
+
+
+def test_a_record_of_a_later_release_is_left_alone(tmp_path):
+    sweep(CELLS, tmp_path, **QUICK)
+    path = next(tmp_path.glob("*/k9_*.json"))
+    path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
+    before = contents(tmp_path)
+    for call in (lambda: load_sweep(tmp_path), lambda: sweep(CELLS, tmp_path, **QUICK)):
+        with pytest.raises(StorageError, match="Upgrade"):
+            call()
+    assert contents(tmp_path) == before
+
+
+def test_a_stored_folder_of_format_1_opens_and_counts_as_done():
+    folder = Path(__file__).parent / "format1"
+    (row,) = load_sweep(folder).rows()
+    assert (row["k"], row["d"], row["epsilon"]) == (6, 3, pytest.approx(5**-0.5, abs=1e-4))
+    assert store.Shelf(folder, make_settings().as_dict()).read(store.Task(6, 3, 0)).row() == row
+
+
+def test_a_held_cell_waits_for_its_holder_to_go(tmp_path):
+    other_job, task = store.Shelf(tmp_path, QUICK), store.Task(9, 3, 0)
+    assert other_job.claim(task)
+    waited = []
+
+    def progress(label, done, total):
+        if "waiting" in label:
+            waited.append(len(load_sweep(tmp_path)))
+            other_job.release(task)
+
+    assert len(sweep(CELLS, tmp_path, progress=progress, **QUICK)) == 2
+    assert waited == [1]
+
+
+def test_without_locks_or_links_the_first_record_stands(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "not supported")
+
+    monkeypatch.setattr(store.fcntl, "flock", unsupported)
+    monkeypatch.setattr(os, "link", unsupported)
+
+    def overtaken(k, d):
+        sweep([(k, d)], tmp_path, packer=gaussian, label="x")
+        return gaussian(k, d, seed=1)
+
+    (row,) = sweep(CELLS[:1], tmp_path, packer=overtaken, label="x").rows()
+    assert row["epsilon"] == pytest.approx(dense_coherence(gaussian(12, 4)))
+
+
+def test_an_interrupted_sweep_continues(tmp_path):
+    options = {"method": "random", "trials": 30}
+    with pytest.raises(Interrupted, match="1 of 2"), interrupt_at(0.7) as stop:
+        sweep(CELLS, tmp_path, progress=stop, **options)
+    assert list(tmp_path.glob("*/*.checkpoint/*"))
+    resumed, expected = (sweep(CELLS, out, **options).rows() for out in (tmp_path, None))
+    assert [row["epsilon"] for row in resumed] == [row["epsilon"] for row in expected]
+    assert {path.suffix for path in tmp_path.glob("*/*")} == {".json"}
+
+
+def test_shards_cover_the_grid_once_at_even_cost():
+    cells, settings = (
+        [(k, d) for k in range(2000, 32001, 2000) for d in (32, 512, 4096)],
+        make_settings(),
+    )
+    shares = [list_tasks(cells, 0, (i, 5), settings) for i in range(5)]
+    assert sorted(task[:2] for share in shares for task in share) == cells
+    loads = [sum(plan.cost(k, d, settings) for k, d, _ in share) for share in shares]
+    assert max(loads) < 1.02 * min(loads)
+    assert set(list_tasks(cells[::-1], 0, (2, 5), settings)) == set(shares[2])
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "cause"),
+    [
+        ([], {}, "empty"),
+        ([12, 4], {}, "pair"),
+        ([(12, 4), (1, 4)], {}, "k must"),
+        (CELLS, {"shard": (2, 2)}, "from 0"),
+        (CELLS, {"step": 3}, "no option step"),
+        (CELLS, {"packer": gaussian, "steps": 3}, "takes no steps"),
+        (CELLS, {"packer": gaussian, "label": "descent"}, "label must"),
+    ],
+)
+def test_bad_input_writes_nothing(cells, options, cause, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        sweep(cells, tmp_path / "new", **options)
+    assert not list(tmp_path.iterdir())
