@@ -59,7 +59,7 @@ def weil(ids: np.ndarray, p: int, t: int) -> np.ndarray:
 
 
 def paley(ids: np.ndarray, q: int) -> np.ndarray:
-    """The q + 1 equiangular lines in R^((q+1)/2): characters of GF(q) on its squares, and an axis."""
+    """q + 1 equiangular lines in R^((q+1)/2): characters of GF(q) on its squares, and an axis."""
     gf = field(q)
     rows = np.full((len(ids), (q + 1) // 2), 1 / np.sqrt(q))
     entries = (_cas(gf.p) * np.sqrt(2 / q))[gf.trace]
