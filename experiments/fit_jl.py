@@ -23,10 +23,10 @@ from repcap_jax.theory.fits import fit_laws
 def define_flags() -> flags.FlagValues:
     options = command.output_flags(figures=False)
     flags.DEFINE_string("out", "demo", "The folder for everything it writes.", options)
-    flags.DEFINE_list("k", "300,600,900,1200", "The numbers of vectors.", options)
-    flags.DEFINE_list("d", "16,32,64,128", "The dimensions.", options)
+    flags.DEFINE_list("k", "300,400,500,1000", "The numbers of vectors.", options)
+    flags.DEFINE_list("d", "32,64,128,256", "The dimensions.", options)
     flags.DEFINE_string("method", "descent", "How to pack, as in `repcap pack`.", options)
-    flags.DEFINE_integer("steps", None, "Gradient evaluations a cell.", flag_values=options)
+    flags.DEFINE_integer("steps", 400, "Gradient evaluations a cell.", flag_values=options)
     return options
 
 

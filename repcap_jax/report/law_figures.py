@@ -29,14 +29,15 @@ def draw_fits(folder: Path, fits: Fits) -> None:
         name = re.sub(r"[^\w-]", "_", fit.law.form.name)
         with canvas.figure(folder, f"law_{name}", (8.4, 3.9)) as figure:
             figure.suptitle(_title(fit), fontsize=10)
-            _surface(figure.add_subplot(1, 2, 1, projection="3d"), fit.law, fits.cells)
-            _curves(axes := figure.add_subplot(1, 2, 2), fit.law, fits.cells, shades)
+            halves = figure.add_gridspec(1, 2, wspace=0.12)
+            _surface(figure.add_subplot(halves[0], projection="3d"), fit.law, fits.cells)
+            _curves(axes := figure.add_subplot(halves[1]), fit.law, fits.cells, shades)
             _shade_bar(figure, axes, shades)
     with canvas.figure(folder, "residuals", (1.4 + 2.3 * len(fits.fits), 3.0)) as figure:
         panels = figure.subplots(1, len(fits.fits), squeeze=False)[0]
         for panel, fit in zip(panels, fits.fits, strict=True):
             _residuals(panel, fit, fits.cells, shades)
-        panels[0].set_ylabel("law over measured ε, less 1 (%)")
+        panels[0].set_ylabel("error of the law's ε (%)")
         _shade_bar(figure, panels[-1], shades)
 
 

@@ -27,7 +27,7 @@ def is_number(field: str) -> bool:
 
 def parse_number(field: str, mark: str | None) -> Decimal:
     """Reads one number. `mark` settles forms such as 2.000; a ValueError says what is wrong."""
-    field = _tidy(field)
+    typed, field = field, _tidy(field)
     if not field:
         raise ValueError("is empty. Fill it in or remove the row")
     if mark is None and _TWO_READINGS.fullmatch(field):
@@ -38,7 +38,7 @@ def parse_number(field: str, mark: str | None) -> Decimal:
     for reading in (mark or ".", _OTHER[mark or "."]):
         if (number := _read(field, reading)) is not None:
             return number
-    raise ValueError(f"is {field[:40]!r}, which is not a number. Correct it or remove the row")
+    raise ValueError(f"is {typed[:40]!r}, which is not a number. Correct it or remove the row")
 
 
 def _tidy(field: str) -> str:

@@ -19,6 +19,8 @@ from repcap_jax.tables.encodings import read_text
 
 _DELIMITERS = (",", ";", "\t", "|", " ")
 _TITLE_LINES = 100  # the header is looked for this far down
+_COMMENT = re.compile(r"\s*#(?!([A-Z/0]{2,}[!?]?|#+)[,;\t|])")  # #N/A and #### are broken cells
+_FENCE = re.compile(r"\A\s*```\w*$|^```\s*\Z", re.MULTILINE)  # pasted from Markdown
 
 
 @dataclass(frozen=True)
@@ -49,17 +51,24 @@ def read_table(path: Path, columns: Sequence[Column], *, bare: Sequence[str] = (
     Args:
         bare: The meaning of the columns, in order, where the file has only numbers and no header.
     """
-    text = read_text(path)
+    text = _FENCE.sub(lambda fence: "\n" * fence[0].count("\n"), read_text(path))
     mark: str | None
     if re.match(r'\s*(\[\s*[\[\]{]|\{\s*["}])', text):
         rows, mark = list(_json_rows(path, text, columns, bare)), "."
     else:
         delimiter, rows = _delimited_rows(path, text, columns, bare)
         numeric = (fields.get(c.name, "") for _, fields in rows for c in columns if c.numeric)
-        mark = numerals.decimal_mark(numeric) or ("." if delimiter == "," else None)
+        mark = numerals.decimal_mark(numeric) or _implied_mark(text, delimiter)
     if not rows:
         raise InputError(f"{path} has no rows. It needs {_listed(columns)} in each.")
     return [_record(place, fields, columns, mark) for place, fields in rows]
+
+
+def _implied_mark(text: str, delimiter: str) -> str | None:
+    """The decimal mark, where the columns that are read do not show it."""
+    if delimiter == ",":
+        return "."
+    return "," if numerals.decimal_mark(re.split(f"[{delimiter}\n]", text)) == "," else None
 
 
 def _record(
@@ -166,22 +175,35 @@ def _delimited_rows(
     if header := _find_header(path, lines, columns):
         line, delimiter, names = header
         return delimiter, list(_body(path, lines, delimiter, line, names, columns))
-    # With no header, only comments may come first: other text could be a header we do not know.
-    lines = ["\n" if line.lstrip().startswith("#") else line for line in lines]
+    lines = ["\n" if _COMMENT.match(line) or line.startswith("sep=") else line for line in lines]
     if not "".join(lines).strip():
         return ",", []
     for delimiter in (";", "\t", "|", " ", ","):  # a comma beside another of these is a decimal one
-        _, fields = next(_split(path, lines, delimiter), (0, []))
-        fields = fields[: len(fields) - fields[-1:].count("")]
+        line, fields = _first_bare_row(path, lines, delimiter)
         names = list(bare[: len(fields)])
         numbers = all(numerals.is_number(field) and field[-1] != "," for field in fields)
         if numbers and len(names) == len(fields) and _positions(names, columns, str(path)):
-            return delimiter, list(_body(path, lines, delimiter, 0, names, columns))
+            return delimiter, list(_body(path, lines, delimiter, line - 1, names, columns))
     number, opening = next((n, line.strip()) for n, line in enumerate(lines, 1) if line.strip())
     raise InputError(
         f"{path} has no header that names {_listed(columns)}; line {number} is {opening[:60]!r}. "
         "Put those names above the columns."
     )
+
+
+def _first_bare_row(path: Path, lines: Sequence[str], delimiter: str) -> tuple[int, list[str]]:
+    """The first row that is not a title. Two filled fields could be an unknown header."""
+    for number, fields in _split(path, lines[:_TITLE_LINES], delimiter):
+        while not fields[-1]:
+            fields.pop()
+        if len(fields) > 1 or not _is_note(fields[0]):
+            return number, fields
+    return 0, []
+
+
+def _is_note(field: str) -> bool:
+    """Text that is not a row with another separator."""
+    return not re.match(r"\W*\d", field) and not re.search(r"[,;\t|]\s*\d+\s*([,;\t|]|$)", field)
 
 
 def _find_header(
@@ -221,16 +243,16 @@ def _body(
     width = max(index for index, name in enumerate(names, 1) if name)
     for number, fields in _split(path, lines, delimiter, first=header_line, strict=True):
         place = f"{path}, line {number}"
+        if numeric and _COMMENT.match(lines[number - 1]):
+            continue
         if not any(map(numerals.is_number, fields)):
             if again := _positions(fields, columns, place):  # the header of a file joined on
                 positions, width = again, len(fields)
                 continue
-            if numeric and sum(map(bool, fields)) == 1 and not re.match(r"\W*\d", "".join(fields)):
+            if numeric and sum(map(bool, fields)) == 1 and _is_note("".join(fields)):
                 note = f"{place} is a note and not a row, so it is skipped."
                 warnings.warn(note, RepcapWarning, stacklevel=2)
                 continue
-        if numeric and fields[0].startswith("#"):
-            continue
         if any(fields[width:]) or (delimiter == " " and len(fields) < width):
             raise InputError(
                 f"{place} has {len(fields)} fields, but the table has {width} columns. Separate "

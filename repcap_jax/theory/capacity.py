@@ -75,7 +75,7 @@ def capacity(
         >>> f"{capacity(d=4096, epsilon=0.0645).capacity:.1e}"
         '4.0e+07'
     """
-    if (given := 3 - [k, d, epsilon].count(None)) != 2:
+    if (given := sum(value is not None for value in (k, d, epsilon))) != 2:
         raise InputError(f"Give exactly two of k, d and epsilon, not {given}.")
     chosen = _chosen_law(law)
     if k is not None:
