@@ -176,7 +176,7 @@ class _Search:
         del self.kept[_KEPT:]
 
     def _finish(self) -> np.ndarray:
-        """Takes the best few, and close neighbours of theirs, to the highest p, and polishes one."""
+        """Takes the best few and their close neighbours to the highest p, and polishes one."""
         best = [lines for _, lines in self.kept[:5]]
         near = [moves.shake(self.rng, x, 0.03) for x in self._parents(_BATCH - len(best))]
         settled = self._relax(best + near, (6, 150), (8, 300), (10, 400))
