@@ -28,7 +28,7 @@ def listed(names: list[str], most: int = 12) -> str:
 
 
 def weight_files(files: Files, chosen: str) -> list[str]:
-    """The files of one set of weights, or its index alone. `chosen` is a file that the user named."""
+    """The files of one set of weights, or its index alone. `chosen` is a file asked for."""
     names = files.names()
     top = [name for name in names if "/" not in name]
     if chosen:

@@ -31,7 +31,7 @@ def decoded(
     stored: Callable[[str], Tensor],
     config: Callable[[], Mapping[str, Any]],
 ) -> Tensor:
-    """The real values of the tensor `name`. `stored` looks up the tensors as they are in the file."""
+    """The real values of the tensor `name`. `stored` gives tensors as they are in the file."""
     tensor = stored(name)
     module = name[: name.rfind(".") + 1]
     beside = {n.removeprefix(module) for n in names if n.startswith(module)}

@@ -1,7 +1,6 @@
 """Which tensor is the embedding, the head or a dictionary, and which only look like one."""
 
 import itertools
-import os
 import re
 from collections.abc import Iterable
 
@@ -187,7 +186,8 @@ def embedding_of(checkpoint: Checkpoint, head: str) -> str | None:
 
 def _nearest(found: list[str], name: str) -> list[str]:
     """Of two copies of a model, such as its moving average, keeps the one that `name` is in."""
-    shared = [len(os.path.commonprefix([other.split("."), name.split(".")])) for other in found]
+    prefixes = [name[: dot.end()] for dot in re.finditer(r"\.", name)]
+    shared = [sum(map(other.startswith, prefixes)) for other in found]
     return [other for other, parts in zip(found, shared, strict=True) if parts == max(shared)]
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 import os
 import re
 import warnings
@@ -75,16 +76,22 @@ def training_step(label: str) -> tuple[str, int | None]:
         if found := _STEP.search(parts[index]) or (last and _NUMBER.fullmatch(parts[index])):
             scale = {"k": 10**3, "m": 10**6}.get((found[2] or "").lower(), 1)
             return "".join(parts[:index]).rstrip("/\\@"), int(found[1]) * scale
-    return label, None
+    return label.partition("@")[0], None
 
 
-def in_step_order(origins: Sequence[Origin]) -> list[int]:
-    """Indices that keep the runs in the order given, and sort each by step."""
-    steps = [training_step(origin.label) for origin in origins]
-    runs = list(dict.fromkeys(run for run, _ in steps))
-    return sorted(
-        range(len(steps)), key=lambda i: (runs.index(steps[i][0]), steps[i][1] is None, steps[i][1])
-    )
+def in_step_order(
+    sources: Sequence[str | os.PathLike[str]], revisions: Sequence[str], subfolder: str | None
+) -> list[tuple[str | os.PathLike[str], Origin]]:
+    """Each source at each revision. Runs stay in the order given, and each is sorted by step."""
+    wanted: Sequence[str | None] = revisions or [None]
+    jobs = [(s, Origin(source_name(s, subfolder), r)) for s in sources for r in wanted]
+    runs = list(dict.fromkeys(training_step(origin.label)[0] for _, origin in jobs))
+
+    def place(job: tuple[Any, Origin]) -> tuple[int, float]:
+        run, step = training_step(job[1].label)
+        return runs.index(run), math.inf if step is None else step
+
+    return sorted(jobs, key=place)
 
 
 def survey_embeddings(
@@ -138,13 +145,12 @@ def survey_embeddings(
             _remember(key, result)
         return result
 
-    jobs = [(s, Origin(source_name(s, subfolder), r)) for s in sources for r in revisions or [None]]
     measurements, failures = [], []
-    for index in in_step_order([origin for _, origin in jobs]):
+    for source, origin in in_step_order(sources, revisions, subfolder):
         try:
-            measurements.append(measure(*jobs[index]))
+            measurements.append(measure(source, origin))
         except RepcapError as error:
-            failures.append(Failure(jobs[index][1].label, error))
+            failures.append(Failure(origin.label, error))
     survey = Survey(tuple(measurements), tuple(failures))
     for measurement, twin in zip(measurements, survey.twins(), strict=True):
         if twin is not None:

@@ -1,0 +1,76 @@
+"""usage: repcap neighbors SOURCE --token=WORD | --id=N | --analogy=A,B,C | --pair=A,B [flags]
+
+The tokens nearest to a token or an analogy, or the cosines of named pairs. Repeat a flag for
+several queries. In --analogy and --pair, write a row's id as #123.
+
+  repcap neighbors openai-community/gpt2 --token=king
+  repcap neighbors openai-community/gpt2 --analogy=king,man,woman --exclude=king,woman,women
+  repcap neighbors openai-community/gpt2 --pair=cat,cats --pair=cat,dog
+"""
+
+import csv
+import re
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from repcap_jax.cli import command, sources
+from repcap_jax.errors import InputError
+
+
+def define_flags() -> flags.FlagValues:
+    options = command.output_flags()
+    sources.define_source_flags(options)
+    flags.DEFINE_multi_string("token", [], "A word of one token.", options)
+    flags.DEFINE_multi_integer("id", [], "A row's id.", flag_values=options)
+    flags.DEFINE_multi_string("analogy", [], "A,B,C for the direction A − B + C.", options)
+    flags.DEFINE_multi_string("pair", [], "A,B: print the cosine of these two.", options)
+    flags.DEFINE_integer("top", 10, "How many neighbours to print.", 1, flag_values=options)
+    flags.DEFINE_list("exclude", [], "Leave out tokens that contain one of these.", options)
+    return options
+
+
+def _terms(flag: str, text: str, count: int) -> list[str | int]:
+    """Splits as CSV does, so a token with a comma can be quoted."""
+    try:
+        (terms,) = csv.reader([text])
+    except csv.Error:
+        terms = []
+    if len(terms) != count:
+        raise InputError(f"--{flag} takes {count} tokens with commas between, but is {text!r}.")
+    return [int(term[1:]) if re.fullmatch(r"#[0-9]{1,18}", term) else term for term in terms]
+
+
+def run(options: flags.FlagValues, arguments: list[str]) -> int:
+    if len(arguments) != 1 or len(options.revision or ()) > 1:
+        raise InputError("Name one source, at one revision: a Hub id, a folder or a file.")
+    queries: list[dict[str, Any]] = [{"token": token} for token in (*options.token, *options.id)]
+    queries += [{"analogy": _terms("analogy", text, 3)} for text in options.analogy]
+    pairs = [_terms("pair", text, 2) for text in options.pair]
+    if bool(queries) == bool(pairs):
+        raise InputError("Give --token, --id or --analogy for neighbours, or else --pair.")
+
+    from repcap_jax.embeddings.matrix import open_matrix
+    from repcap_jax.embeddings.neighbors import neighbors, pair_cosines
+
+    revision = options.revision[0] if options.revision else None
+    with command.progress() as progress:
+        choice = sources.matrix_options(options)
+        matrix = open_matrix(arguments[0], revision=revision, progress=progress, **choice)
+        shared = sources.row_options(options) | {"progress": progress}
+        named = pair_cosines(matrix, pairs, **shared) if pairs else None
+        found = [
+            neighbors(matrix, top=options.top, exclude=options.exclude, **query, **shared)
+            for query in queries
+        ]
+    rows = named.rows() if named else [row for result in found for row in result.rows()]
+    command.print_rows(rows, options)
+    if options.figures:
+        from repcap_jax.report.token_figures import draw_neighbors, draw_pairs
+
+        if named:
+            draw_pairs(Path(options.figures), named)
+        else:
+            draw_neighbors(Path(options.figures), found)
+    return command.SUCCESS

@@ -1,0 +1,104 @@
+"""Figures 1, 2, 3a, 9 and 10: distributions of cosines, and the primary tokens."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from repcap_jax.report import canvas
+from repcap_jax.report.token_figures import draw_panels, drawable, token_label
+
+if TYPE_CHECKING:
+    from repcap_jax.embeddings.similarity import Similarity
+
+
+def draw_similarity(folder: Path, results: Sequence["Similarity"]) -> None:
+    heads = all(result.matrix.origin.kind == "head" for result in results)
+    name = "head_similarity" if heads else "similarity"
+    with canvas.figure(folder, name, size_with_legend(len(results))) as figure:
+        _distributions(figure, results, tails=False)
+    with canvas.figure(folder, f"{name}_zoom", size_with_legend(len(results))) as figure:
+        _distributions(figure, results, tails=True)
+    if panels := [panel for result in results for panel in _primary(result, len(results) == 1)]:
+        draw_panels(folder, "head_primary_tokens" if heads else "primary_tokens", panels)
+    if untied := [result for result in results if result.head_cosine is not None]:
+        with canvas.figure(
+            folder, "embedding_head_cosine", size_with_legend(len(untied))
+        ) as figure:
+            _alignment(figure, untied)
+
+
+def size_with_legend(entries: int) -> tuple[float, float]:
+    return 5.5, 3.2 + 0.16 * entries
+
+
+def line_style(index: int) -> dict[str, Any]:
+    dashes = ("-", "--", ":", "-.")[index // len(canvas.COLORS) % 4]
+    return {"color": canvas.COLORS[index % len(canvas.COLORS)], "linestyle": dashes}
+
+
+def legend_below(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
+    # Given apart from the handles, a label may start with an underscore and still be shown.
+    figure.legend(handles, labels, loc="outside lower center", fontsize=8)
+
+
+def _distributions(figure: Figure, results: Sequence["Similarity"], *, tails: bool) -> None:
+    """The densities whole, or on a log scale around the bulk, where the tails' skew shows."""
+    axes, handles = figure.subplots(), []
+    for index, result in enumerate(results):
+        # Bins merge until the curve is smooth: Scott's rule, down to a power of two.
+        width = 3.5 * result.statistics.sigma / result.pairs ** (1 / 3) * len(result.counts) / 2
+        merged = 2 ** int(np.clip(np.log2(max(width, 1)), 2 if tails else 0, 7))
+        counts, edges = result.counts.reshape(-1, merged).sum(axis=1), result.edges[::merged]
+        density = counts / result.pairs / np.diff(edges)
+        shown = np.where(counts > 0, density, np.nan) if tails else density
+        style = line_style(index)
+        handles += axes.plot((edges[1:] + edges[:-1]) / 2, shown, linewidth=1.2, **style)
+        axes.axvline(result.statistics.epsilon, color=style["color"], linewidth=0.7, dashes=(2, 2))
+    axes.axvline(0, color="0.75", linewidth=0.6, zorder=0)
+    axes.set(xlabel="cosine similarity of a pair (dashed: ε = μ + 2σ)", ylabel="density")
+    if tails:
+        _zoom(axes, results)
+    else:
+        axes.set(xlim=(-1, 1), ylim=(0, None))
+    labels = [f"{drawable(r.matrix.origin.label)}, ε = {r.statistics.epsilon:.3f}" for r in results]
+    legend_below(figure, handles, labels)
+
+
+def _zoom(axes: Axes, results: Sequence["Similarity"]) -> None:
+    low = min(0, *(result.quantile(1e-5) for result in results))
+    high = max(0, *(result.quantile(1 - 1e-5) for result in results))
+    margin = max((high - low) / 20, 0.01)
+    axes.set(xlim=(low - margin, high + margin), yscale="log")
+    axes.set_ylim(bottom=max(axes.get_ylim()[0], 1e-5))
+
+
+def _primary(result: "Similarity", alone: bool) -> list[tuple[str, list[str], list[float]]]:
+    """The leading primary tokens that were trained, each with its closest secondaries."""
+    trained = [row for row in result.primary if not result.untrained[row]]
+    panels = []
+    for row in trained[: 6 if alone else 1]:
+        followers = np.flatnonzero(result.nearest == row)
+        closest = followers[np.argsort(-result.nearest_cosine[followers])][:12]
+        title = f"{token_label(row, result.matrix.token(row))}: nearest to {len(followers)}"
+        labels = [token_label(n, result.matrix.token(n)) for n in closest]
+        model = "" if alone else f"{result.matrix.origin.label.rpartition('/')[2]}, "
+        panels.append((model + title, labels, result.nearest_cosine[closest].tolist()))
+    return panels
+
+
+def _alignment(figure: Figure, results: Sequence["Similarity"]) -> None:
+    axes, handles, labels = figure.subplots(), [], []
+    for index, result in enumerate(results):
+        assert result.head_cosine is not None
+        cosines = result.head_cosine[~np.isnan(result.head_cosine)]
+        span = (cosines.min() - 0.01, cosines.max() + 0.01)
+        density, edges = np.histogram(cosines, min(len(cosines) // 10 + 1, 120), span, density=True)
+        handles.append(axes.stairs(density, edges, linewidth=1.2, **line_style(index)))
+        labels.append(f"{drawable(result.matrix.origin.label)}, mean {cosines.mean():.3f}")
+    axes.axvline(0, color="0.75", linewidth=0.6, zorder=0)
+    axes.set(xlabel="cosine between a token's embedding and its head row", ylabel="density")
+    legend_below(figure, handles, labels)
