@@ -48,7 +48,7 @@ class Field:
     def multiply(self, a: Any, b: Any) -> np.ndarray:
         return self.exp[(self._log[a] + self._log[b]) % (self.q - 1)] * ((a != 0) & (b != 0))
 
-    def power(self, a: Any, exponent: int) -> np.ndarray:
+    def power(self, a: Any, exponent: Any) -> np.ndarray:
         return self.exp[self._log[a] * exponent % (self.q - 1)] * (a != 0)
 
     @functools.cached_property
