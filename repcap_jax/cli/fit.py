@@ -81,7 +81,9 @@ def _read(source: Path) -> Sequence[Row]:
         return read_results(source)
     from repcap_jax.packing.store import load_sweep
 
-    return load_sweep(source).rows()
+    if not (rows := load_sweep(source).rows()):
+        raise InputError(f"{source} holds no finished cells. Give the folder that `sweep` wrote.")
+    return rows
 
 
 def _describe(fits: Fits) -> None:

@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from repcap_jax.report import canvas, text
 from repcap_jax.tables.paper import PaperTable
 from repcap_jax.theory.capacity import capacity
-from repcap_jax.theory.laws import Law
+from repcap_jax.theory.laws import Floats, Law
 
 _ESTIMATE, _CEILING, _BUILT, _GREEDY = canvas.COLORS[:4]
 _GREY = canvas.COLORS[7]
@@ -20,33 +22,40 @@ def draw_bracket(folder: Path, d: int, law: Law, marks: Sequence[float] = ()) ->
     """Writes bracket_dD: every count of directions in R^d over ε, with a line at each mark."""
     marks = [mark for mark in marks if 0 < mark < 1]
     reach = min(max([5 / d**0.5, *(1.2 * mark for mark in marks)]), max([0.95, *marks]))
-    epsilon = np.linspace(0, reach, 121)[1:]
-    answers = [capacity(d=d, epsilon=value, law=law) for value in epsilon.tolist()]
-
-    def curve(key: str) -> np.ndarray:
-        return np.array([getattr(answer, key) for answer in answers], np.float64)
-
+    epsilon = np.linspace(0, reach, 321)[1:]
+    estimate, ceiling, built, greedy = _curves(
+        d, replace(law, resamples=()), epsilon, "capacity", "upper_bound", "constructed", "greedy"
+    )
     with canvas.figure(folder, f"bracket_d{d}") as figure:
         axes = figure.subplots()
-        ceiling, built, greedy = map(
-            curve, ("log10_upper_bound", "log10_constructed", "log10_greedy")
-        )
-        axes.fill_between(
-            epsilon, np.maximum(built, greedy), ceiling, color=_GREY, alpha=0.15, lw=0
-        )
+        band: dict[str, Any] = {
+            "color": _GREY,
+            "alpha": 0.15,
+            "label": "the true maximum is in here",
+        }
+        axes.fill_between(epsilon, np.maximum(built, greedy), ceiling, lw=0, **band)
         axes.plot(epsilon, ceiling, color=_CEILING, label="proven ceiling")
         axes.plot(epsilon, built, color=_BUILT, label="constructed", drawstyle="steps-post")
         axes.plot(epsilon, greedy, color=_GREEDY, label="greedy existence bound", linestyle="--")
         name = text.for_figure(law.form.name)
-        axes.plot(epsilon, curve("log10_capacity"), color=_ESTIMATE, label=f"estimate ({name} law)")
+        axes.plot(epsilon, estimate, color=_ESTIMATE, label=f"estimate ({name} law)")
         if law.resamples:
-            low, high = curve("log10_capacity_low"), curve("log10_capacity_high")
-            axes.fill_between(epsilon, low, high, color=_ESTIMATE, alpha=0.25, lw=0)
-        for mark in marks:
-            axes.axvline(mark, color="black", linewidth=0.8, linestyle=":")
+            coarse = epsilon[19::20]  # each point solves every resample
+            low, high = _curves(d, law, coarse, "capacity_low", "capacity_high")
+            band = {"color": _ESTIMATE, "alpha": 0.25, "label": "its 95% bootstrap interval"}
+            axes.fill_between(coarse, low, high, lw=0, **band)
+        for index, mark in enumerate(marks):
+            label = "" if index else "ε in the table"
+            axes.axvline(mark, color="black", linewidth=0.8, linestyle=":", label=label)
         axes.set(xlabel="ε", ylabel=_LOG_K, xlim=(0, reach), ylim=(0, None))
-        axes.set_title(f"Directions in {d} dimensions. The true maximum lies in the grey band.")
+        axes.set_title(f"Directions in {d} dimensions")
         axes.legend(loc="upper left")
+
+
+def _curves(d: int, law: Law, epsilon: Floats, *counts: str) -> list[Floats]:
+    """log10 of each named count over ε."""
+    answers = [capacity(d=d, epsilon=value, law=law) for value in epsilon.tolist()]
+    return [np.array([getattr(a, f"log10_{count}") for a in answers], float) for count in counts]
 
 
 def draw_paper_table(folder: Path, table: PaperTable, law: Law) -> None:

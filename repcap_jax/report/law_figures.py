@@ -17,7 +17,7 @@ _FORMULAS = {
     "jl": r"$\varepsilon^2 = C\,\ln k\ /\ d$",
     "ratio": r"$\varepsilon^2 = C\,\ln(k/d)\ /\ d$",
     "full": r"$\varepsilon^2 = C\,\ln^b(k^a/d)\ /\ d^c$",
-    "welch": r"$1 - \varepsilon^2 = (1 - w^2)\,\exp(-(C \ln^2(k/d) + a \ln d)\ /\ (d - 1))$",
+    "welch": r"$1 - \varepsilon^2 = (1 - w^2)\,\exp(-(C\,\ln^2(k/d) + a\,\ln d)_+\ /\ (d - 1))$",
 }
 _MOST_CURVES = 24
 
@@ -58,8 +58,8 @@ def _span(values: Floats) -> tuple[float, float]:
 
 
 def _plain(axis: Any, low: float, high: float) -> None:
-    """Labels a logarithmic axis with whole numbers, however few decades it spans."""
-    steps = (1,) if high / low > 300 else (1, 2, 5) if high / low > 4 else range(1, 10)
+    """Labels a logarithmic axis with plain numbers, however few decades it spans."""
+    steps = (1,) if high / low > 100 else (1, 2, 5) if high / low > 6 else (1, 1.5, 2, 3, 5, 7)
     axis.set_major_locator(ticker.LogLocator(subs=steps))
     axis.set_major_formatter("{x:g}")
     axis.set_minor_formatter(ticker.NullFormatter())
@@ -76,7 +76,7 @@ def _surface(axes: Any, law: Law, cells: Cells) -> None:
     axes.plot_surface(np.log10(k), np.log10(d), law.epsilon(k, d), **style)
     axes.scatter(np.log10(cells.k), np.log10(cells.d), cells.epsilon, s=6, color=canvas.COLORS[1])
     axes.set(xlabel=r"$\log_{10} k$", ylabel=r"$\log_{10} d$", zlabel="ε")
-    axes.locator_params(nbins=4)
+    axes.locator_params(nbins=3)
     axes.view_init(elev=22, azim=140)
     axes.set_box_aspect(None, zoom=0.88)
 
@@ -99,4 +99,4 @@ def _residuals(axes: Axes, fit: LawFit, cells: Cells, shades: Any) -> None:
     axes.axhline(0, color=canvas.COLORS[7], linewidth=0.8)
     axes.scatter(k / d, 100 * (fit.law.epsilon(k, d) / measured - 1), s=9, color=shades.to_rgba(d))
     axes.set(xscale="log", xlabel="k / d", title=text.for_figure(fit.law.form.name))
-    axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+    _plain(axes.xaxis, *axes.get_xlim())

@@ -87,6 +87,7 @@ def test_mistakes_exit_2(repcap, tmp_path):
     (tmp_path / "few.csv").write_text("k,d,epsilon\n9,3,0.7\n12,3,0.8\n")
     for arguments, cause in [
         ((), "Give one"),
+        ((tmp_path,), "no finished cells"),
         ((tmp_path / "absent.csv",), "Cannot read"),
         ((tmp_path / "few.csv",), "Too few cells"),
     ]:

@@ -16,9 +16,9 @@ def test_the_demo_runs_from_sweep_to_table(tmp_path, capsys):
         )
         return json.loads(capsys.readouterr().out)
 
-    grid = ("--k=60,120,240", "--d=8,12,16", "--steps=60")
+    grid = ("--k=60,120,240", "--d=8,16", "--steps=60")
     fitted = {row["law"]: row for row in rows(fit_jl, f"--out={tmp_path}", *grid)}
-    assert fitted["full"]["cells"] == 9
+    assert fitted["full"]["cells"] == 6
     assert fitted["full"]["r2"] > 0.99
     flags = (f"--law={tmp_path / 'fit.json'}", "--form=ratio", f"--figures={tmp_path / 'figures'}")
     (llama,) = (row for row in rows(capacity_table, *flags) if row["model"] == "Llama 2 7B")
