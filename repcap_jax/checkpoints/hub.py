@@ -16,6 +16,7 @@ from repcap_jax.checkpoints.files import OPENING_BYTES, Opening, Progress, cut_o
 from repcap_jax.errors import RepcapWarning, SourceError, StorageError
 
 _VERSION = 1
+_WORTH_REPORTING = 2**17  # bytes
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -124,7 +125,7 @@ class HubFiles:
 
             def write(chunk: bytes) -> None:
                 file.write(chunk)
-                if self._progress:
+                if self._progress and stop - start > _WORTH_REPORTING:
                     self._progress(f"fetching {self.label}/{name}", file.tell(), stop - start)
 
             if self._fetch(name, start, stop, write) != size:

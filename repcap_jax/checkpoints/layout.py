@@ -1,9 +1,9 @@
 """Which files of a folder hold its weights."""
 
 import re
-from pathlib import PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from repcap_jax.checkpoints.files import Files, read_json, where
+from repcap_jax.checkpoints.files import Files, LocalFiles, read_json, where
 from repcap_jax.errors import SourceError
 
 INDEX = ".index.json"
@@ -16,9 +16,8 @@ _NOT_WEIGHTS = re.compile(
 )
 _SHARD = re.compile(r"[-_]\d+-of-\d+(?=\.\w+$)")
 _ORBAX = re.compile(r"(^|/)(_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt|\.zarray)$")
-_RANK = re.compile(
-    r"(consolidated\.|mp_rank_|tp_rank_|pp_rank_|-model_|(?<![a-z])rank[-_]?|(?<![a-z])mp(?=\d+\.))\d+"
-)
+_SURE_RANK = re.compile(r"(consolidated\.|[mtp]p_rank_)\d+|\d+(?=-model_states|-mp\d)")
+_RANK = re.compile(_SURE_RANK.pattern + r"|(?<![a-z])rank[-_]?\d+")
 _DISTRIBUTED = re.compile(r"\.distcp$")
 
 
@@ -44,10 +43,14 @@ def weight_files(files: Files, chosen: str) -> list[str]:
             chosen
         ]
     adapters = [name for name in top if name.startswith("adapter") and name.endswith(SUFFIXES)]
-    for suffix in SUFFIXES:
-        sets = _sets([name for name in top if name not in adapters], suffix)
-        usual = [sets[stem + suffix] for stem in _USUAL if stem + suffix in sets]
-        found = usual[:1] or list(sets.values())
+    formats = [_sets([name for name in top if name not in adapters], end) for end in SUFFIXES]
+    usual = [
+        sets[stem + end]
+        for end, sets in zip(SUFFIXES, formats, strict=True)
+        for stem in _USUAL
+        if stem + end in sets
+    ]
+    for found in (usual[:1], *(list(sets.values()) for sets in formats)):
         if found:
             _refuse_ranks(files, [members[0] for members in found], top)
         if len(found) > 1:
@@ -83,11 +86,24 @@ def _sets(names: list[str], suffix: str) -> dict[str, list[str]]:
 def _refuse_ranks(files: Files, candidates: list[str], others: list[str]) -> None:
     for name in filter(_RANK.search, candidates):
         ranks = [other for other in others if _RANK.sub("#", other) == _RANK.sub("#", name)]
-        if len(ranks) > 1 or re.search("[1-9]", "".join(m[0] for m in _RANK.finditer(name))):
+        # "rank16" may be a setting and not a process, so it counts only beside a "rank0".
+        beside_first = len(ranks) > 1 and not all(_past_first(_RANK, other) for other in ranks)
+        if beside_first or _past_first(_SURE_RANK, name):
             raise SourceError(
                 f"{files.label} holds tensor-parallel shards ({listed(ranks or [name], 4)}), and "
                 "each has only a part of the embedding. Merge them into one checkpoint first."
             )
+
+
+def _past_first(pattern: re.Pattern[str], name: str) -> bool:
+    return any(re.search("[1-9]", found[0]) for found in pattern.finditer(name))
+
+
+def refuse_rank_folder(folder: Path) -> None:
+    """Megatron gives each rank a folder, so only the folders beside it show that it is a part."""
+    if re.match(r"mp_rank_\d", folder.name):
+        beside = sorted(other.name for other in folder.parent.glob("mp_rank_*"))
+        _refuse_ranks(LocalFiles(folder.parent), [folder.name], beside)
 
 
 def _refuse_foreign(files: Files, names: list[str]) -> None:

@@ -18,7 +18,7 @@ from repcap_jax.errors import SourceError
 
 _DAMAGE = (
     *(ValueError, TypeError, SyntaxError, EOFError, RuntimeError, OSError, OverflowError),
-    *(tokenize.TokenError, struct.error, zipfile.BadZipFile, zlib.error),
+    *(tokenize.TokenError, struct.error, zipfile.BadZipFile, zlib.error, MemoryError),
 )
 
 

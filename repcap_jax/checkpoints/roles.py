@@ -76,15 +76,15 @@ def find_vectors(checkpoint: Checkpoint) -> str:
             f"{checkpoint.label} holds only an adapter. Measure its base model"
             f"{f', {base},' if base else ''} or merge the adapter into it first."
         )
+    if checkpoint.is_bare:
+        return checkpoint.names[0]
     names = [name for name in checkpoint.names if not _OPTIMISER.search(name)]
     dictionaries = [n for n in names if _DICTIONARY.search(n) and kind_of(n, checkpoint) != "head"]
     if found := _embeddings(checkpoint) or dictionaries:
         return _only(checkpoint, found)
     if 0 < len(names) <= 4:
         wide = [name for name in names if len(checkpoint.stored(name).shape) > 1]
-        # An array's name in a .npy file is only the file's.
-        unnamed = len(names) == 1 and "." not in names[0]
-        if len(wide) == 1 and (unnamed or not _looks_like_decoy(wide[0])):
+        if len(wide) == 1 and not _looks_like_decoy(wide[0]):
             return wide[0]
     raise SourceError(
         f"{checkpoint.label} has no token embedding or dictionary under a known name. "

@@ -45,6 +45,11 @@ class Checkpoint:
     def is_adapter(self) -> bool:
         return self._weights[0].startswith("adapter_model")
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether this is one unnamed array, which takes its file's name."""
+        return self.names == [Path(self._weights[0]).stem]
+
     def stored(self, name: str) -> Tensor:
         """The tensor as it is in the file, packed or not."""
         if name not in self._shards:
@@ -146,6 +151,7 @@ def open_checkpoint(
         raise InputError(
             f"{name} is a local path, and only Hub ids have revisions. Drop --revision."
         )
+    layout.refuse_rank_folder(path.absolute() if path.is_dir() else path.absolute().parent)
     if path.is_dir():
         return Checkpoint(LocalFiles(path))
     if not path.is_file():

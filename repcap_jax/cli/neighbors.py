@@ -58,7 +58,7 @@ def run(options: flags.FlagValues, arguments: list[str]) -> int:
     with command.progress() as progress:
         choice = sources.matrix_options(options)
         matrix = open_matrix(arguments[0], revision=revision, progress=progress, **choice)
-        shared = sources.row_options(options) | {"progress": progress}
+        shared: dict[str, Any] = sources.row_options(options) | {"progress": progress}
         named = pair_cosines(matrix, pairs, **shared) if pairs else None
         found = [
             neighbors(matrix, top=options.top, exclude=options.exclude, **query, **shared)

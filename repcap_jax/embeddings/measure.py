@@ -9,7 +9,7 @@ import numpy as np
 
 from repcap_jax.checkpoints.files import Progress
 from repcap_jax.embeddings.matrix import Origin, as_matrix, is_tied
-from repcap_jax.embeddings.selection import Selection, select_rows
+from repcap_jax.embeddings.selection import Selection, select_rows, unit_rows
 from repcap_jax.errors import InputError, RepcapWarning
 from repcap_jax.kernels.devices import Devices
 from repcap_jax.kernels.moments import Moments, cosine_moments
@@ -115,6 +115,11 @@ def describe(
     except InputError:  # all rows are the same
         centered = None
     chosen, d = (centered or raw) if center else raw, rows.shape[1]
+    covariance = chosen.covariance
+    if chosen.rows < d:  # the same eigenvalues, from the smaller matrix
+        units = unit_rows(rows[:] - rows.mean if center else rows[:])
+        units -= units.mean(axis=0)
+        covariance = units @ units.T / len(units)
     return Statistics(
         rows=chosen.rows,
         d=d,
@@ -123,7 +128,7 @@ def describe(
         epsilon=chosen.epsilon,
         epsilon_centered=None if centered is None else centered.epsilon,
         epsilon_random=2 / math.sqrt(d),
-        effective_rank=effective_rank(chosen.covariance),
+        effective_rank=effective_rank(covariance),
         looks_random=looks_random(raw, d),
         centered=center,
         dropped_rows=len(rows.norms) - chosen.rows,

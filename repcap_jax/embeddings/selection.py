@@ -117,7 +117,7 @@ def select_rows(
         keep &= ~dead if padding is None else ~(dead | padding)
         _require_pair(matrix, keep, "are in use")
         rows = dataclasses.replace(rows, ids=np.flatnonzero(keep))
-        total = sum(rows[a:b].sum(axis=0, dtype=np.float64) for a, b in spans(rows.shape))
+        total = np.sum([rows[a:b].sum(0, np.float64) for a, b in spans(rows.shape)], axis=0)
     rows = dataclasses.replace(rows, mean=total / len(rows.ids))
     if center:  # a row that equals the mean loses its direction
         keep[rows.ids] = np.concatenate(

@@ -79,19 +79,21 @@ def _largest(cosines: Float[Array, "size size"], axis: int, first_id: Array) -> 
 class _Similarity:
     signed: Array
     absolute: Array
+    after_tile: Callable[[Array], None]
 
     def init(self, block: Array) -> Sums:
         size, zeros = len(block), jnp.zeros(_SLOTS + 1, jnp.uint32)
         nobody = _Nearest(jnp.full(size, -_OUTSIDE, block.dtype), jnp.zeros(size, jnp.int32))
-        return Sums(Counter(zeros, zeros), (nobody, jnp.full(size, _OUTSIDE, block.dtype)), nobody)
+        total = Counter(zeros, zeros), jnp.zeros((), jnp.uint32)
+        return Sums(total, (nobody, jnp.full(size, _OUTSIDE, block.dtype)), nobody)
 
     def update(self, sums: Sums, tile: Tile) -> Sums:
-        cosines = tile.cosines
+        cosines, (counter, tiles) = tile.cosines, sums.total
         bins = jnp.clip(jnp.floor(cosines * (BINS / 2)), -BINS / 2, BINS / 2 - 1) + BINS / 2
         slots = bins + jnp.where(cosines > self.signed, BINS, 0)
         slots += jnp.where(jnp.abs(cosines) > self.absolute, 2 * BINS, 0)
         slots = jnp.where(tile.mask, slots, _SLOTS).astype(jnp.int32)
-        counts = jnp.zeros_like(sums.total.low).at[slots.ravel()]
+        counts = jnp.zeros_like(counter.low).at[slots.ravel()]
         counted = counts.add(1, mode="promise_in_bounds", wrap_negative_indices=False)
 
         masked = tile.masked(-_OUTSIDE)
@@ -101,24 +103,47 @@ class _Similarity:
             jnp.minimum(lowest, tile.masked(_OUTSIDE).min(axis=1)),
         )
         right = sums.right.merge(_largest(masked, 0, tile.left_ids[0]))
-        return Sums(sums.total.add(counted), left, right)
+        self.after_tile(tiles + 1)
+        return Sums((counter.add(counted), tiles + 1), left, right)
 
-    def merge_devices(self, total: Counter, axis: str) -> Counter:
-        return total.sum_over(axis)
+    def merge_devices(self, total: tuple[Counter, Array], axis: str) -> tuple[Counter, Array]:
+        return total[0].sum_over(axis), lax.psum(total[1], axis)
 
     def merge_sides(self, sums: Sums) -> tuple[Array, Array, Array]:
         nearest, lowest = sums.left
         return *nearest.merge(sums.right), lowest
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def scan_on_mesh(
-    units: Float[Array, "padded d"], signed: Array, absolute: Array, tiling: Tiling, mesh: Mesh
+    units: Float[Array, "padded d"],
+    signed: Array,
+    absolute: Array,
+    tiling: Tiling,
+    mesh: Mesh,
+    progress: Callable[[str, float, float], None] | None = None,
 ) -> tuple[Counter, tuple[Array, Array, Array]]:
     """Returns the slots' counts and, for each row, its nearest cosine, nearest id and `lowest`."""
 
+    blocks = tiling.blocks * tiling.devices
+    share = blocks * (blocks + 1) // 2 // tiling.devices  # of the tiles, for each device
+
     def per_device(rows: Array, signed: Array, absolute: Array, axis: str | None) -> Any:
-        return reduce_pairs(_Similarity(signed, absolute), rows, tiling, axis=axis)
+        def after_tile(tiles: Array) -> None:
+            if progress:
+                due = (tiles % max(share // 100, 1) == 0) & (
+                    axis is None or lax.axis_index(axis) == 0
+                )
+                lax.cond(due, functools.partial(jax.debug.callback, report), lambda _: None, tiles)
+
+        (counter, _), per_row = reduce_pairs(
+            _Similarity(signed, absolute, after_tile), rows, tiling, axis=axis
+        )
+        return counter, per_row
+
+    def report(tiles: Array) -> None:
+        if progress:
+            progress("all pairs", min(int(tiles), share), share)
 
     return layout.over_rows(per_device, mesh, (layout.SHARED, layout.ROWS))(units, signed, absolute)
 
@@ -170,20 +195,20 @@ def scan_pairs(
         offset: Subtracted from every row before it is normalised.
         devices: How many devices to use, or which. By default, all of this process's.
         tile: The rows in a block. By default it follows from the device.
-        progress: Called before and after the pass.
+        progress: Called, from another thread, with a label, the tiles done and the tiles in all.
     """
     k, d = require_matrix(matrix)
     chosen = layout.select_devices(jax.local_devices() if devices is None else devices)
     tiling, mesh = layout.tiling_for(k, d, chosen, tile), layout.row_mesh(chosen)
     require_room(k, d, chosen)
     units = layout.place_rows(lambda a, b: read_units(matrix, a, b, offset), d, tiling, mesh)
-    if progress:
-        progress("all pairs", 0, 1)
-    counter, per_row = scan_on_mesh(units, np.float32(signed), np.float32(absolute), tiling, mesh)
+    # A short pass does without the callback, so it compiles once. A lambda is always hashable.
+    report = (lambda *step: progress(*step)) if progress and tiling.blocks > 2 else None
+    thresholds = np.float32(signed), np.float32(absolute)
+    counter, per_row = scan_on_mesh(units, *thresholds, tiling, mesh, report)
     table = counter.on_host()[:_SLOTS].reshape(2, 2, BINS)
     cosine, nearest, lowest = (np.asarray(values)[:k] for values in per_row)
-    if progress:
-        progress("all pairs", 1, 1)
+    jax.effects_barrier()
     above, beyond = int(table[:, 1].sum()), int(table[1].sum())
     return PairScan(table.sum(axis=(0, 1)), above, beyond, nearest, cosine.clip(-1, 1), lowest)
 

@@ -77,10 +77,10 @@ def _zoom(axes: Axes, results: Sequence["Similarity"]) -> None:
 
 
 def _primary(result: "Similarity", alone: bool) -> list[tuple[str, list[str], list[float]]]:
-    """The leading primary tokens that were trained, each with its closest secondaries."""
-    trained = [row for row in result.primary if not result.untrained[row]]
+    """The leading primary tokens, trained ones first, each with its closest secondaries."""
+    leading = sorted(result.primary, key=lambda row: bool(result.untrained[row]))
     panels = []
-    for row in trained[: 6 if alone else 1]:
+    for row in leading[: 6 if alone else 1]:
         followers = np.flatnonzero(result.nearest == row)
         closest = followers[np.argsort(-result.nearest_cosine[followers])][:12]
         title = f"{token_label(row, result.matrix.token(row))}: nearest to {len(followers)}"

@@ -13,7 +13,8 @@ from repcap_jax.report import canvas, text
 if TYPE_CHECKING:
     from repcap_jax.embeddings.neighbors import Neighbors, PairCosines
 
-_MOST_BARS, _MOST_PANELS, _LONGEST_LABEL = 60, 12, 48
+_MOST_BARS, _MOST_PANELS = 60, 12
+_LONGEST_LABEL, _LONGEST_TOKEN = 48, 16
 _BAR_INCHES = 0.17
 
 
@@ -23,15 +24,19 @@ def _glyphs() -> frozenset[int]:
     return frozenset(font.get_charmap())
 
 
-def drawable(label: str) -> str:
+def _shortened(label: str, longest: int) -> str:
     """The label as the font can show it: characters that it lacks become escapes, not boxes."""
-    shown = "".join(c if ord(c) in _glyphs() else ascii(c)[1:-1] for c in label)
-    half = _LONGEST_LABEL // 2
-    return text.for_figure(shown if len(shown) <= 2 * half else f"{shown[:half]}…{shown[-half:]}")
+    shown = "".join(c if ord(c) in _glyphs() else ascii(c)[1:-1] for c in text.printable(label))
+    half = longest // 2
+    return shown if len(shown) <= longest else f"{shown[: half - 1]}…{shown[-half:]}"
+
+
+def drawable(label: str) -> str:
+    return text.for_figure(_shortened(label, _LONGEST_LABEL))
 
 
 def token_label(row: int, token: str | None) -> str:
-    return f"id {row}" if token is None else token.replace(" ", "␣")
+    return f"id {row}" if token is None else _shortened(token.replace(" ", "␣"), _LONGEST_TOKEN)
 
 
 def draw_bars(axes: Axes, labels: Sequence[str], cosines: Sequence[float], slots: int = 0) -> None:
@@ -41,7 +46,7 @@ def draw_bars(axes: Axes, labels: Sequence[str], cosines: Sequence[float], slots
     axes.set_yticks(range(len(labels)), [drawable(label) for label in labels], fontsize=8)
     axes.set(ylim=(max(len(labels), slots, 1) - 0.4, -0.6), xlabel="cosine similarity")
     axes.tick_params(axis="y", length=0)
-    axes.margins(x=0.2)
+    axes.margins(x=0.25)
 
 
 def draw_panels(
@@ -57,7 +62,7 @@ def draw_panels(
         for index, (title, labels, cosines) in enumerate(panels):
             axes = figure.add_subplot(down, across, index + 1)
             draw_bars(axes, labels[:slots], cosines[:slots], slots)
-            axes.set_title(drawable(title))
+            axes.set_title(drawable(title), fontsize=9, loc="right" if across > 1 else "center")
 
 
 def draw_neighbors(folder: Path, results: Sequence["Neighbors"]) -> None:
