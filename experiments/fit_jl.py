@@ -24,7 +24,7 @@ def define_flags() -> flags.FlagValues:
     options = command.output_flags(figures=False)
     flags.DEFINE_string("out", "demo", "The folder for everything it writes.", options)
     flags.DEFINE_list("k", "300,400,500,1000", "The numbers of vectors.", options)
-    flags.DEFINE_list("d", "32,64,128,256", "The dimensions.", options)
+    flags.DEFINE_list("d", "32,64,256", "The dimensions.", options)
     flags.DEFINE_string("method", "descent", "How to pack, as in `repcap pack`.", options)
     flags.DEFINE_integer("steps", 400, "Gradient evaluations a cell.", flag_values=options)
     return options
