@@ -12,7 +12,6 @@ from scipy import linalg, sparse
 from repcap_jax.packing.minimax_moves import coherence, units
 
 _TEMPERATURES = np.geomspace(1e-4, 1e-11, 11)
-_STEPS = 16  # at each temperature
 _NEGLIGIBLE = 1e-14
 
 
@@ -20,9 +19,11 @@ def polish(lines: np.ndarray, poll: Callable[[], None]) -> tuple[np.ndarray, int
     """Returns lines that are no looser, and the gradient evaluations used."""
     pairs = np.triu_indices(len(lines), 1)
     best, evaluations, damping = lines, 0, 1e-2
+    # A step factorises a matrix of side k·d, so larger cells get fewer at each temperature.
+    steps = int(np.clip(6000 / lines.size, 5, 20))
     for temperature in _TEMPERATURES * coherence(lines):
         poll()
-        for _ in range(_STEPS):
+        for _ in range(steps):
             value, weights = _soft_maximum(lines, pairs, temperature)
             gradient, hessian = _derivatives(lines, pairs, weights, temperature)
             evaluations += 1
@@ -42,7 +43,8 @@ def polish(lines: np.ndarray, poll: Callable[[], None]) -> tuple[np.ndarray, int
 def _soft_maximum(
     lines: np.ndarray, pairs: tuple[np.ndarray, ...], temperature: float
 ) -> tuple[float, np.ndarray]:
-    sizes = np.abs((lines @ lines.T)[pairs])
+    # Not `@`: NumPy's BLAS threads would spin while those of SciPy's factorise.
+    sizes = np.abs(np.einsum("id,jd->ij", lines, lines)[pairs])
     weights = np.exp(np.maximum((sizes - sizes.max()) / temperature, -100))
     return sizes.max() + temperature * np.log(weights.sum()), weights / weights.sum()
 
