@@ -8,6 +8,7 @@ row's nearest neighbour. A source is a Hub id, a folder or a file.
   repcap similarity sae.safetensors --pairs_above=0.9
 """
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -53,7 +54,11 @@ def run(options: flags.FlagValues, arguments: list[str]) -> int:
         if Path(options.per_row).suffix not in (".csv", ".json"):
             raise InputError(f"--per_row must end in .csv or .json, but is {options.per_row!r}.")
         require_writable(Path(options.per_row))
-    results, failures = _scan_all(options, arguments)
+    try:
+        results, failures = _scan_all(options, arguments)
+    except KeyboardInterrupt:
+        command.note("interrupted")
+        os._exit(command.INTERRUPTED)  # a normal exit would wait for the pass, which cannot stop
     status = sources.exit_status(failures, len(results))
     if not results:
         return status

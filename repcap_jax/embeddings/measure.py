@@ -109,9 +109,14 @@ def conclude(
 def describe(
     rows: Selection, center: bool, devices: Devices, progress: Progress | None
 ) -> Statistics:
-    raw = cosine_moments(rows, devices=devices, progress=progress)
+    def half(before: int) -> Progress | None:
+        if progress is None:
+            return None
+        return lambda label, done, total: progress(label, before * total + done, 2 * total)
+
+    raw = cosine_moments(rows, devices=devices, progress=half(0))
     try:
-        centered = cosine_moments(rows, offset=rows.mean, devices=devices, progress=progress)
+        centered = cosine_moments(rows, offset=rows.mean, devices=devices, progress=half(1))
     except InputError:  # all rows are the same
         centered = None
     chosen, d = (centered or raw) if center else raw, rows.shape[1]

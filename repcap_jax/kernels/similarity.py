@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -205,12 +206,22 @@ def scan_pairs(
     # A short pass does without the callback, so it compiles once. A lambda is always hashable.
     report = (lambda *step: progress(*step)) if progress and tiling.blocks > 2 else None
     thresholds = np.float32(signed), np.float32(absolute)
-    counter, per_row = scan_on_mesh(units, *thresholds, tiling, mesh, report)
+    counter, per_row = _interruptibly(
+        lambda: scan_on_mesh(units, *thresholds, tiling, mesh, report)
+    )
     table = counter.on_host()[:_SLOTS].reshape(2, 2, BINS)
     cosine, nearest, lowest = (np.asarray(values)[:k] for values in per_row)
     jax.effects_barrier()
     above, beyond = int(table[:, 1].sum()), int(table[1].sum())
     return PairScan(table.sum(axis=(0, 1)), above, beyond, nearest, cosine.clip(-1, 1), lowest)
+
+
+def _interruptibly(compute: Callable[[], Any]) -> Any:
+    """Waits in another thread, since one that waits for XLA does not see Ctrl-C."""
+    pool = ThreadPoolExecutor(1)
+    result = pool.submit(lambda: jax.block_until_ready(compute()))
+    pool.shutdown(wait=False)
+    return result.result()
 
 
 def require_room(k: int, d: int, devices: layout.Devices) -> None:

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib import ticker
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
 
 from repcap_jax.embeddings.matrix import is_tied
 from repcap_jax.embeddings.survey import training_step
@@ -45,6 +47,8 @@ def _classes(figure: Figure, survey: "Survey") -> None:
     axes.plot(span, 2 / np.sqrt(span), color="0.4", linestyle=":", label="random rows")
     axes.axhspan(LOW_CLASS, HIGH_CLASS, color="0.93", zorder=0, label="between the classes")
     axes.set_xscale("log", base=2)
+    if max(widths) < 4 * min(widths) and len(set(widths)) <= 6:  # too narrow for powers of two
+        axes.set_xticks(sorted(set(widths)))
     axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     axes.set(xlabel="model dimension d", ylabel="ε = μ + 2σ", xlim=(span[0], span[-1]))
     axes.set_ylim(min(0, *(m.epsilon for m in measured)), None)
@@ -55,17 +59,23 @@ def _classes(figure: Figure, survey: "Survey") -> None:
     figure.legend(loc="outside lower center", ncols=5, fontsize=8, columnspacing=1.2)
 
     figure.draw_without_rendering()
-    taken: list = []
-    for m in measured:  # a name goes only where it covers no other
-        name = drawable(m.origin.label.rstrip("/").rpartition("/")[2])
-        note = axes.annotate(
-            name, (m.statistics.d, m.epsilon), (5, 0), textcoords="offset points", va="center"
-        )
-        note.set(fontsize=6.5, in_layout=False)
-        if (box := note.get_window_extent()).count_overlaps(taken):
+    _name_points(axes, {m.origin.label: (m.statistics.d, m.epsilon) for m in measured})
+
+
+def _name_points(axes: Axes, points: dict[str, tuple[int, float]]) -> None:
+    """Puts each name on a side of its point where it covers no other, or leaves it out."""
+    centres = axes.transData.transform(list(points.values()))
+    taken = [Bbox([centre - 3, centre + 3]) for centre in centres]
+    for label, point in points.items():
+        name = drawable(label.rstrip("/").rpartition("/")[2])
+        for shift, side in ((5, "left"), (-5, "right")):
+            note = axes.annotate(name, point, (shift, 0), textcoords="offset points", va="center")
+            note.set(fontsize=6.5, horizontalalignment=side, in_layout=False)
+            box = note.get_window_extent()
+            if not box.count_overlaps(taken) and axes.bbox.x0 < box.x0 < box.x1 < axes.bbox.x1:
+                taken.append(box)
+                break
             note.remove()
-        else:
-            taken.append(box)
 
 
 def _training(figure: Figure, runs: dict[str, list[tuple[int, "Statistics"]]]) -> None:
@@ -79,6 +89,8 @@ def _training(figure: Figure, runs: dict[str, list[tuple[int, "Statistics"]]]) -
     positive = [step for points in runs.values() for step, _ in points if step > 0]
     if positive and max(positive) > 100 * min(positive):
         axes.set_xscale("symlog", linthresh=min(positive), linscale=0.5)
+        first = min(step for points in runs.values() for step, _ in points)
+        axes.set_xlim(first - min(positive) / 5, 1.3 * max(positive))
     axes.set(xlabel="training step", ylabel="ε = μ + 2σ")
     labels = [drawable(run) or "ε" for run in runs]
     legend_below(figure, [*handles, dashed, dotted], [*labels, "centred", "random rows"])

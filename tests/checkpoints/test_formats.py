@@ -186,6 +186,18 @@ def test_a_nested_torch_checkpoint(tmp_path, zipped):
 
 
 @pytest.mark.peer
+def test_sharded_torch_files_beside_a_trainers_other_files(tmp_path):
+    torch = pytest.importorskip("torch")
+    shards = {EMBEDDING: "pytorch_model-1-of-2.bin", HEAD: "pytorch_model-2-of-2.bin"}
+    for sign, (name, shard) in zip((1, -1), shards.items(), strict=True):
+        torch.save({name: torch.nn.Parameter(sign * torch.tensor(VALUES))}, tmp_path / shard)
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
+    for name in ("training_args.bin", "optimizer.pt"):
+        (tmp_path / name).write_bytes(b"never opened")
+    np.testing.assert_array_equal(open_matrix(tmp_path, head=True).values[:], -VALUES)
+
+
+@pytest.mark.peer
 def test_a_torch_checkpoint_runs_no_code(tmp_path):
     torch = pytest.importorskip("torch")
     torch.save({EMBEDDING: torch.ones(4, 2), "x": Trap(tmp_path / "ran")}, tmp_path / "a.bin")

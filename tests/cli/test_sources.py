@@ -4,8 +4,10 @@ import csv
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+from tests import processes
 from tests.dense import dense_cosines
 from tests.models import EMBEDDING, HEAD, HOSTILE, WORDS, save_model, save_tokenizer, trained
 
@@ -97,6 +99,24 @@ def test_mistakes_exit_2(repcap, model, command, flags, cause):
     done = repcap(command, model, *flags)
     assert (done.status, done.out) == (2, "")
     assert cause in done.err
+
+
+@pytest.mark.slow
+def test_ctrl_c_ends_a_long_pass(tmp_path):
+    np.save(tmp_path / "long.npy", trained(600_000, 8))  # many minutes of pairs
+    code = (
+        "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "import threading; from repcap_jax.cli import main\n"
+        "from repcap_jax.kernels import similarity\n"
+        "scan, me = similarity.scan_on_mesh, threading.get_ident()\n"
+        "def interrupted_scan(*arguments):\n"
+        "    threading.Timer(2, signal.pthread_kill, (me, signal.SIGINT)).start()\n"
+        "    return scan(*arguments)\n"
+        "similarity.scan_on_mesh = interrupted_scan\n"
+        "main.main()"
+    )
+    process = processes.start("-c", code, "similarity", tmp_path / "long.npy")
+    assert "interrupted" in processes.finish(process, status=75)[1]
 
 
 def test_the_flags_load_neither_jax_nor_the_hub_client():
