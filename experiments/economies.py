@@ -16,43 +16,35 @@ from absl import flags
 from repcap_jax.cli import command
 from repcap_jax.kernels.coherence import coherence
 from repcap_jax.kernels.devices import row_mesh, tiling_for
+from repcap_jax.kernels.tiles import PRECISIONS
 from repcap_jax.packing import programs, recipes
 from repcap_jax.packing.plan import FULL_HISTORY
+from repcap_jax.packing.stages import Recipe
 
 CELLS = ((800, 24), (500, 128))
 STEPS = 1000
-_POWERS = recipes.descent_recipe(STEPS, FULL_HISTORY).powers
-
-
-def _up_to(precision: str, p: int) -> list[tuple[str, int]]:
-    return recipes.cheap_phases(_POWERS, ((precision, p), ("float32", math.inf)))
-
-
-def _always(precision: str) -> list[tuple[str, int]]:
-    return [(precision, len(_POWERS) - 1)]
-
+_USUAL = recipes.descent_recipe(STEPS, FULL_HISTORY)
 
 VARIANTS = {
-    "float32": (_always("float32"), FULL_HISTORY),
-    **{f"bfloat16 up to p = {p}": (_up_to("bfloat16", p), FULL_HISTORY) for p in (8, 32, 256)},
-    "bfloat16 throughout": (_always("bfloat16"), FULL_HISTORY),
-    "tf32 up to p = 256": (_up_to("tf32", 256), FULL_HISTORY),
-    "tf32 throughout": (_always("tf32"), FULL_HISTORY),
-    "auto, as on a GPU or TPU": (recipes.cheap_phases(_POWERS), FULL_HISTORY),
-    **{f"history of {pairs}": (_always("float32"), pairs) for pairs in (2, 1)},
+    **{name: recipes.with_precision(_USUAL, name, "gpu") for name in PRECISIONS[::-1]},
+    "auto": recipes.with_precision(_USUAL, "auto", "gpu"),
+    "every stage starts in bfloat16": recipes.with_cheap_starts(_USUAL, (math.inf, math.inf)),
+    **{f"history of {pairs}": recipes.descent_recipe(STEPS, pairs) for pairs in (2, 1)},
 }
 
 
-def descend(k: int, d: int, seed: int, phases: list[tuple[str, int]], history: int) -> float:
+def descend(k: int, d: int, seed: int, recipe: Recipe) -> tuple[float, list[int]]:
+    """ε, and the evaluations at each precision."""
     device = tuple(jax.devices()[:1])
-    recipe = recipes.descent_recipe(STEPS, history)
     program = programs.Program(recipe, tiling_for(k, d, device), d, row_mesh(device))
     rows = np.zeros(program.shape, np.float32)
     rows[:k] = np.random.default_rng(seed).standard_normal((k, d))
-    state = programs.starter(program)(jax.numpy.asarray(rows))
-    for precision, last in phases:
-        state = programs.on_mesh(program, precision)(state, STEPS, last, 0.0)
-    return float(coherence(np.asarray(state.best)[:k], devices=device))
+    state, counts = programs.starter(program)(jax.numpy.asarray(rows)), [0] * len(PRECISIONS)
+    while state.stage < len(recipe.powers) and state.evaluations < STEPS:
+        level = int(state.level)
+        state = programs.on_mesh(program, PRECISIONS[level])(state, STEPS, 0.0)
+        counts[level] += int(state.evaluations) - sum(counts)
+    return float(coherence(np.asarray(state.best)[:k], devices=device)), counts
 
 
 def run(options: flags.FlagValues, arguments: list[str]) -> int:
@@ -63,7 +55,9 @@ def run(options: flags.FlagValues, arguments: list[str]) -> int:
             found: dict[str, np.ndarray] = {}
             for name, variant in VARIANTS.items():
                 progress(name, len(rows), len(CELLS) * len(VARIANTS))
-                found[name] = np.array([descend(k, d, s, *variant) for s in range(options.seeds)])
+                runs = [descend(k, d, seed, variant) for seed in range(options.seeds)]
+                found[name] = np.array([epsilon for epsilon, _ in runs])
+                counts = np.mean([counts for _, counts in runs], axis=0).round().astype(int)
                 loss = 100 * (found[name] / found["float32"] - 1)
                 rows.append(
                     {
@@ -73,6 +67,7 @@ def run(options: flags.FlagValues, arguments: list[str]) -> int:
                         "epsilon": found[name].mean(),
                         "percent_looser": loss.mean(),
                         "standard_error": statistics.stdev(loss.tolist()) / math.sqrt(len(loss)),
+                        **{f"{p}_steps": n for p, n in zip(PRECISIONS, counts, strict=True)},
                     }
                 )
     command.print_rows(rows, options)

@@ -30,7 +30,7 @@ CASES = (
 def compile_loop(plan: planning.Plan, d: int) -> Any:
     mesh = row_mesh(tuple(jax.devices("cpu")[: plan.tiling.devices]))
     program = programs.Program(recipes.descent_recipe(1000, plan.history), plan.tiling, d, mesh)
-    limits = (np.int32(0), np.int32(0), np.float32(0))
+    limits = (np.int32(0), np.float32(0))
     return programs.on_mesh(program, "float32").lower(program.abstract_state(), *limits).compile()
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-PRECISIONS = ("float32", "tf32", "bfloat16")
+PRECISIONS = ("bfloat16", "tf32", "float32")  # the cheapest first
 
 
 def matmul(a: Float[Array, "m n"], b: Float[Array, "n l"], precision: str) -> Float[Array, "m l"]:

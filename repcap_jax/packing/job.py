@@ -118,7 +118,7 @@ class Job:
             state = "Its state is saved: run the same again to continue." if kept else ""
             raise Interrupted(f"k = {self.k}, d = {self.d} stopped on request. {state}".strip())
         self._paused = time.monotonic()
-        return int(np.clip(stride * _PAUSE_SECONDS / max(elapsed, 1e-3), 1, 8 * stride))
+        return int(np.clip(stride * _PAUSE_SECONDS / max(elapsed, 1e-3), 1, min(8 * stride, 2**20)))
 
     def discard_checkpoint(self) -> None:
         if self.checkpoint and self.team.leads:

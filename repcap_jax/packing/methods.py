@@ -10,6 +10,7 @@ import numpy as np
 from repcap_jax.errors import RepcapWarning, TooLargeError
 from repcap_jax.kernels import devices as layout
 from repcap_jax.kernels.coherence import coherence, coherence_on_mesh
+from repcap_jax.packing import minimax
 from repcap_jax.packing.constructions import construct_rows
 from repcap_jax.packing.job import Job, Outcome
 from repcap_jax.packing.optimise import optimise
@@ -59,8 +60,6 @@ def _best(job: Job) -> Outcome:
     floor = coherence_lower_bound(job.k, job.d) + _ROUNDING
     if built.epsilon <= max(floor, job.settings.target or 0):
         return built
-    from repcap_jax.packing import minimax
-
     built = built._replace(rows=None)  # the search may need the memory
     if minimax.is_small(job.k, job.d):
         found = _search_small(job)
@@ -77,8 +76,6 @@ def _best(job: Job) -> Outcome:
 
 
 def _search_small(job: Job) -> Outcome:
-    from repcap_jax.packing import minimax
-
     def poll() -> None:
         job.pause(1, 0, 1, None)
 

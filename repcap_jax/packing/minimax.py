@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from repcap_jax.errors import InputError, require_integer
 from repcap_jax.kernels.devices import Devices, select_devices
@@ -76,7 +77,9 @@ def search(
     cpus = [device for device in given if device.platform == "cpu"]
     goal = max(coherence_lower_bound(k, d) * _AT_BOUND, target or 0)
     rng = np.random.default_rng([require_integer("seed", seed, 0), k, d])
-    with jax.enable_x64(True), jax.default_device((cpus or jax.local_devices(backend="cpu"))[0]):
+    cpu = (cpus or jax.local_devices(backend="cpu"))[0]
+    # At these sizes LAPACK's threads only wait on each other, and on XLA's.
+    with jax.enable_x64(True), jax.default_device(cpu), threadpool_limits(1, user_api="blas"):
         return _Search(k, d, rng, poll or (lambda: None)).run(batches * _BATCH, goal)
 
 

@@ -14,7 +14,7 @@ from repcap_jax.errors import StalledError
 from repcap_jax.kernels import devices as layout
 from repcap_jax.kernels.blocks import read_block
 from repcap_jax.kernels.coherence import coherence_on_mesh
-from repcap_jax.kernels.tiles import unit_rows
+from repcap_jax.kernels.tiles import PRECISIONS, unit_rows
 from repcap_jax.packing import programs, recipes, snapshot
 from repcap_jax.packing.job import Job, Outcome, gaussian_rows
 from repcap_jax.packing.programs import Program
@@ -37,6 +37,7 @@ def optimise(job: Job, *, start: Any = None, **custom: Any) -> Outcome:
         recipe = recipes.paper_recipe(job.k, job.d, settings)
     else:
         recipe = recipes.descent_recipe(settings.steps or 0, plan.history, **custom)
+    recipe = recipes.with_precision(recipe, settings.precision or "auto", lanes[0].platform)
     mesh = layout.row_mesh(lanes[:1]) if len(lanes) > 1 else job.mesh
     return _Optimisation(job, Program(recipe, plan.tiling, job.d, mesh), lanes, start).run(runs)
 
@@ -83,26 +84,23 @@ class _Optimisation:
         job, recipe = self.job, self.program.recipe
         state = self._join(group)
         target = np.float32((job.settings.target or 0) - _TARGET_MARGIN)
-        precision = job.settings.precision or "auto"
         stride = 1
-        for name, last in recipes.precision_phases(recipe, precision, job.devices[0].platform):
-            while True:
-                counts, stage, best = (
-                    np.atleast_1d(x) for x in (state.evaluations, state.stage, state.best_epsilon)
-                )
-                running = (stage <= last) & (counts < recipe.steps) & (best > target)
-                if not running.any():
-                    break
-                done = int(counts[running].min())
-                if done == 1 and recipe.raw:
-                    recipes.require_adam_moves(state, recipe)
-                if done > 0:
-                    save = functools.partial(self._save, state=state, group=group)
-                    share = self.finished + len(group) * done / recipe.steps
-                    stride = job.pause(stride, share, runs, save)
-                until = np.int32(min(done + stride, recipe.steps))
-                state = self._advance(name)(state, until, np.int32(last), target)
-        return self._split(state, len(group))
+        while True:
+            scalars = (state.evaluations, state.stage, state.level, state.best_epsilon)
+            counts, stage, level, best = map(np.atleast_1d, jax.device_get(scalars))
+            running = (stage < len(recipe.powers)) & (counts < recipe.steps) & (best > target)
+            if not running.any():
+                return self._split(state, len(group))
+            laggard = np.flatnonzero(running)[counts[running].argmin()]
+            done = int(counts[laggard])
+            if done == 1 and recipe.raw:
+                recipes.require_adam_moves(state, recipe)
+            if done > 0:
+                save = functools.partial(self._save, state=state, group=group)
+                share = self.finished + len(group) * done / recipe.steps
+                stride = job.pause(stride, share, runs, save)
+            until = np.int32(min(done + stride, recipe.steps))
+            state = self._advance(PRECISIONS[level[laggard]])(state, until, target)
 
     def _advance(self, precision: str) -> Any:
         if len(self.lanes) == 1:

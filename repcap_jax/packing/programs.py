@@ -15,7 +15,7 @@ from repcap_jax.kernels import devices as layout
 from repcap_jax.kernels.coherence import coherence_on_mesh
 from repcap_jax.kernels.penalty import Evaluation, evaluate_function, evaluate_log_norm
 from repcap_jax.kernels.powers import StagedExponent
-from repcap_jax.kernels.tiles import Tiling
+from repcap_jax.kernels.tiles import PRECISIONS, Tiling
 from repcap_jax.packing import stages
 from repcap_jax.packing.snapshot import holds_rows
 from repcap_jax.packing.stages import Recipe, State
@@ -58,18 +58,17 @@ class Program:
         total = jnp.exp(recipe.powers[0] * seen.loss)
         return Evaluation(total, recipe.powers[0] * total * seen.gradient, seen.coherence)
 
-    def advance(
-        self, state: State, until: Array, last_stage: Array, target: Array, *, precision: str
-    ) -> State:
+    def advance(self, state: State, until: Array, target: Array, *, precision: str) -> State:
+        level = PRECISIONS.index(precision)
         per_device = functools.partial(self._evaluate, precision=precision)
         specs = Evaluation(layout.SHARED, layout.ROWS, layout.SHARED)  # type: ignore[arg-type]
         objective = layout.over_rows(per_device, self.mesh, specs)
-        state = stages.advance(state, until, last_stage, target, self.recipe, objective)
+        state = stages.advance(state, until, level, target, self.recipe, objective)
         if precision == "float32":
             return state
         # An ε from cheap products must neither meet the target nor outrank later, exact ones.
         exact = lax.cond(
-            (state.stage > last_stage) | (state.best_epsilon <= target),
+            (state.level != level) | (state.best_epsilon <= target),
             lambda: coherence_on_mesh(state.best, self.tiling, self.mesh),
             lambda: state.best_epsilon,
         )
@@ -97,4 +96,4 @@ def on_mesh(program: Program, precision: str) -> Any:
 def on_each(program: Program, precision: str, devices: tuple[Any, ...]) -> Any:
     """`program.advance` for a stack of states, one on each of `devices`."""
     advance = functools.partial(program.advance, precision=precision)
-    return jax.pmap(advance, in_axes=(0, None, None, None), devices=devices, donate_argnums=0)
+    return jax.pmap(advance, in_axes=(0, None, None), devices=devices, donate_argnums=0)

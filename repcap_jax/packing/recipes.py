@@ -1,5 +1,7 @@
 """The two recipes: `descent`, and the Adam run of Guha, "Representational Capacity"."""
 
+import bisect
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -12,16 +14,17 @@ from jaxtyping import Array
 
 from repcap_jax.errors import InputError, StalledError
 from repcap_jax.kernels.penalty import require_exponent
+from repcap_jax.kernels.tiles import PRECISIONS
 from repcap_jax.packing.settings import Settings
-from repcap_jax.packing.stages import Recipe, State
+from repcap_jax.packing.stages import EXACT, Recipe, State
 
 # A low p spreads all pairs and settles the shape; a high p trades the rest for the worst pairs.
 _POWERS = (4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 1024, 4096)
 _SHARES = (1.5, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 0.5)
 _TOLERANCE = 2e-6
 
-# The highest p at which each cheap product costs no ε (docs/scaling.md has the measurement).
-_CHEAP_UP_TO = (("bfloat16", 8), ("tf32", 32), ("float32", math.inf))
+# The highest p that starts in bfloat16, and in TF32. docs/scaling.md has the measurement.
+_CHEAP_UP_TO = (4, 32)
 
 _ADAM_EPSILON = 1e-8
 
@@ -100,21 +103,16 @@ def require_adam_moves(state: State, recipe: Recipe) -> None:
         )
 
 
-def precision_phases(recipe: Recipe, precision: str, platform: str) -> list[tuple[str, int]]:
-    """The precision of the products, with the last stage that uses it, in order."""
-    last = len(recipe.powers) - 1
-    if precision != "auto":
-        return [(precision, last)]
-    if platform == "cpu" or recipe.optimizer is not None or recipe.penalty is not None:
-        return [("float32", last)]
-    return cheap_phases(recipe.powers)
+def with_precision(recipe: Recipe, precision: str, platform: str) -> Recipe:
+    """`auto` is float32, but for `descent` as it comes on an accelerator."""
+    ours = recipe.optimizer is None and recipe.penalty is None
+    if precision == "auto" and platform != "cpu" and ours:
+        return with_cheap_starts(recipe, _CHEAP_UP_TO)
+    level = PRECISIONS.index("float32" if precision == "auto" else precision)
+    return dataclasses.replace(recipe, first_levels=(level,), last_level=level)
 
 
-def cheap_phases(
-    powers: Sequence[float], limits: Sequence[tuple[str, float]] = _CHEAP_UP_TO
-) -> list[tuple[str, int]]:
-    """Precision only ever rises, and the last stage is always float32."""
-    ends = {}
-    for stage in range(len(powers) - 1):
-        ends[next(name for name, most in limits if max(powers[: stage + 1]) <= most)] = stage
-    return list({**ends, "float32": len(powers) - 1}.items())
+def with_cheap_starts(recipe: Recipe, limits: tuple[float, float]) -> Recipe:
+    """Stages start in bfloat16 up to one p, and in TF32 up to another. The last is in float32."""
+    levels = (bisect.bisect_left(limits, p) for p in recipe.powers[:-1])
+    return dataclasses.replace(recipe, first_levels=(*levels, EXACT), last_level=EXACT)

@@ -16,9 +16,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from repcap_jax.kernels.penalty import Evaluation
-from repcap_jax.kernels.tiles import unit_rows
+from repcap_jax.kernels.tiles import PRECISIONS, unit_rows
 
 Objective = Callable[[Array, Array], Evaluation]  # (rows, stage)
+
+EXACT = PRECISIONS.index("float32")
 
 _ARMIJO = 1e-4
 _TRIALS = 6  # failed trials after which a direction is given up
@@ -38,6 +40,8 @@ class Recipe:
         optimizer: Replaces L-BFGS and its line search.
         penalty: A function of the cosine whose sum replaces the logarithm of the p-norm.
         raw: Minimise Σ|cos|^p itself, as the paper does.
+        first_levels: The precision that each stage starts at, as an index into `PRECISIONS`.
+        last_level: A stage that stalls at a cheaper precision than this goes on at the next.
     """
 
     powers: tuple[float, ...]
@@ -49,6 +53,8 @@ class Recipe:
     optimizer: Any = None
     penalty: Callable[[Array], Array] | None = None
     raw: bool = False
+    first_levels: tuple[int, ...] = ()
+    last_level: int = EXACT
 
     @property
     def transformation(self) -> Any:
@@ -69,6 +75,7 @@ class State(NamedTuple):
     evaluations: Int[Array, ""]
     stage: Int[Array, ""]
     stage_end: Int[Array, ""]  # the count of evaluations at which this stage gives way
+    level: Int[Array, ""]  # the precision of the products
     fresh: Bool[Array, ""]  # nothing has been evaluated since the stage began or restarted
     lowest: Float[Array, ""]  # the stage's least loss
     checked: Float[Array, ""]  # `lowest` at the last check for a stall
@@ -91,12 +98,17 @@ def initial_state(rows: Float[Array, "rows d"], recipe: Recipe) -> State:
         evaluations=zero,
         stage=zero,
         stage_end=_stage_end(zero, zero, recipe),
+        level=_first_level(zero, recipe),
         fresh=jnp.ones((), bool),
         lowest=unknown,
         checked=unknown,
         checked_at=zero,
         trace=jnp.zeros(recipe.steps, rows.dtype),
     )
+
+
+def _first_level(stage: Array, recipe: Recipe) -> Array:
+    return jnp.asarray(recipe.first_levels or (EXACT,), jnp.int32).at[stage].get(mode="clip")
 
 
 def _stage_end(stage: Array, evaluations: Array, recipe: Recipe) -> Array:
@@ -110,17 +122,17 @@ def _stage_end(stage: Array, evaluations: Array, recipe: Recipe) -> Array:
 def advance(
     state: State,
     until: Array,
-    last_stage: Array,
+    level: int,
     target: Array,
     recipe: Recipe,
     objective: Objective,
 ) -> State:
-    """Runs until `until` evaluations are done, `last_stage` is over or ε is within `target`."""
+    """Runs until `until` evaluations, the end, the target, or a need for another `level`."""
     step = _quasi_newton_step if recipe.optimizer is None else _optax_step
 
     def running(state: State) -> Array:
-        within = (state.evaluations < until) & (state.stage <= last_stage)
-        return within & (state.best_epsilon > target)
+        within = (state.evaluations < until) & (state.stage < len(recipe.powers))
+        return within & (state.level == level) & (state.best_epsilon > target)
 
     def run_stage(state: State) -> State:
         if recipe.optimizer is None:
@@ -251,7 +263,7 @@ def _keep_best(state: State) -> State:
 
 
 def _review(state: State, recipe: Recipe) -> State:
-    """Decides whether the stage goes on, restarts without its history, or gives way to the next."""
+    """Decides whether the stage goes on, restarts (at a finer precision, if any), or ends."""
     lowest = jnp.where(state.fresh, state.loss, jnp.minimum(state.lowest, state.loss))
     elapsed = state.evaluations - state.checked_at
     # No step was found, or negative curvature has turned the direction uphill.
@@ -260,12 +272,16 @@ def _review(state: State, recipe: Recipe) -> State:
     unit = 1 if recipe.penalty is None else jnp.abs(lowest)  # a logarithm is relative already
     stalled = due & (state.checked - lowest < recipe.tolerance * unit * elapsed)
     spent = state.evaluations >= state.stage_end
-    over = stalled | spent | (lost & state.fresh) | ~jnp.isfinite(state.loss)
+    stuck = stalled | (lost & state.fresh)
+    # Rounding may be all that stops a stage, so only the finest precision can end it.
+    refine = (stuck | lost) & (state.level < recipe.last_level)
+    over = (stuck & ~refine) | spent | ~jnp.isfinite(state.loss)
     stage = state.stage + over
     return state._replace(
         stage=stage,
         stage_end=jnp.where(over, _stage_end(stage, state.evaluations, recipe), state.stage_end),
-        fresh=over | lost,
+        level=jnp.where(over, _first_level(stage, recipe), state.level + refine),
+        fresh=over | lost | refine,
         lowest=lowest,
         checked=jnp.where(due | state.fresh, lowest, state.checked),
         checked_at=jnp.where(due | state.fresh, state.evaluations, state.checked_at),

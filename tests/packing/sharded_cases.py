@@ -100,7 +100,7 @@ def test_the_loop_lowers_for_accelerators(platform, n, precision):
     mesh = row_mesh(tuple(jax.devices()[:n]))
     program = programs.Program(recipes.descent_recipe(1000, 5), chosen.tiling, 4096, mesh)
     lower = jax.export.export(programs.on_mesh(program, precision), platforms=[platform])
-    exported = lower(program.abstract_state(), np.int32(0), np.int32(0), np.float32(0))
+    exported = lower(program.abstract_state(), np.int32(0), np.float32(0))
     text = exported.mlir_module()
     products = [line for line in text.splitlines() if "dot_general" in line and "4096x" in line]
     assert exported.platforms == (platform,)

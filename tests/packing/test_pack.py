@@ -76,10 +76,12 @@ def test_cheap_products_never_decide_the_result(whole):
 
 
 def test_the_accelerators_schedule_ends_exactly(whole, monkeypatch):
-    phases = recipes.precision_phases(recipes.descent_recipe(1000, 5), "auto", "gpu")
-    assert [name for name, _ in phases] == ["bfloat16", "tf32", "float32"]
-    monkeypatch.setattr(recipes, "precision_phases", lambda *_: phases)
+    recipe = recipes.with_precision(recipes.descent_recipe(1000, 5), "auto", "gpu")
+    assert set(recipe.first_levels) == {0, 1, 2}
+    monkeypatch.setattr(recipes, "with_precision", lambda *_: recipe)
     packing = pack(*CELL)
+    with interrupt_at(2) as after_every_step:
+        np.testing.assert_array_equal(pack(*CELL, progress=after_every_step).trace, packing.trace)
     assert_honest(packing)
     assert packing.trace[0] != whole.trace[0]
     assert packing.epsilon == pytest.approx(packing.trace[-20:].min(), abs=1e-6)
