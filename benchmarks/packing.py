@@ -7,7 +7,6 @@ paper    the authors' recipe, beside the published ε
 """
 
 import json
-import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -35,7 +34,10 @@ Rows = list[dict[str, Any]]
 
 def ours(rows: np.ndarray) -> Callable[[], Any]:
     """The kernel as `descent` runs it: one program for all its stages, the stage traced."""
-    powers, tiling = descent_recipe(1, 1).powers, tiling_for(*rows.shape, jax.devices()[:1])
+    powers, tiling = (
+        descent_recipe(1, 1).powers,
+        tiling_for(len(rows), rows.shape[1], jax.devices()[:1]),
+    )
     evaluate = jax.jit(lambda x, i: evaluate_log_norm(x, StagedExponent(powers, i), tiling))
     on_device, stage = jax.device_put((rows, np.int32(powers.index(P))))
     return lambda: evaluate(on_device, stage)[:2]
@@ -122,7 +124,7 @@ def _beside_published(method: str, cells: Any, options: flags.FlagValues) -> Row
     return rows
 
 
-PARTS: dict[str, Callable[[flags.FlagValues], Rows]] = {
+PARTS: dict[str, timing.Part] = {
     "kernel": kernel,
     "memory": memory,
     "descent": lambda options: _beside_published("descent", CELLS, options),
@@ -131,30 +133,18 @@ PARTS: dict[str, Callable[[flags.FlagValues], Rows]] = {
 
 
 def define_flags() -> flags.FlagValues:
-    options = command.output_flags(figures=False)
-    flags.DEFINE_list("parts", list(PARTS), "Which parts to run.", options)
+    options = timing.part_flags(PARTS)
     flags.DEFINE_string("published", None, "The authors' optimized_packing.json.", options)
     return options
 
 
 def run(options: flags.FlagValues, arguments: list[str]) -> int:
-    command.no_arguments(arguments)
-    if not set(options.parts) <= PARTS.keys():
-        raise InputError(f"--parts chooses from {', '.join(PARTS)}.")
     if {"descent", "paper"} & set(options.parts) and not Path(options.published or "").is_file():
         raise InputError(
             "descent and paper need --published=optimized_packing.json, from "
             "github.com/Alex-Guha/representational-capacity. Or run --parts=kernel,memory."
         )
-    command.note(timing.hardware())
-    for part in options.parts:
-        rows = PARTS[part](options)
-        command.note(f"\n{part}")
-        command.print_rows(rows, options)
-        if "ratio" in rows[0]:
-            mean = statistics.geometric_mean(row["ratio"] for row in rows)
-            command.note(f"geometric mean of the ratio: {mean:.4f}")
-    return command.SUCCESS
+    return timing.run_parts(PARTS, options, arguments)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import psutil
+from absl import flags
 
+from repcap_jax.cli import command
+from repcap_jax.errors import InputError
 from repcap_jax.kernels.tiles import matmul
 
 
@@ -95,3 +98,29 @@ def in_fresh_process(code: str) -> dict[str, float]:
         [sys.executable, "-c", code + report], stdout=subprocess.PIPE, text=True, check=True
     )
     return {"seconds": time.perf_counter() - began, **json.loads(done.stdout.splitlines()[-1])}
+
+
+Part = Callable[[flags.FlagValues], list[dict[str, Any]]]
+
+
+def part_flags(parts: Mapping[str, Part]) -> flags.FlagValues:
+    options = command.output_flags(figures=False)
+    flags.DEFINE_list("parts", list(parts), "Which parts to run.", options)
+    return options
+
+
+def run_parts(parts: Mapping[str, Part], options: flags.FlagValues, arguments: list[str]) -> int:
+    """Prints a table for each chosen part, with the geometric mean of its `ratio` column."""
+    command.no_arguments(arguments)
+    if not set(options.parts) <= parts.keys():
+        raise InputError(f"--parts chooses from {', '.join(parts)}.")
+    command.note(hardware())
+    for name in options.parts:
+        command.note(f"\n{name}")
+        rows = parts[name](options)
+        command.print_rows(rows, options)
+        sys.stdout.flush()
+        if "ratio" in rows[0]:
+            mean = statistics.geometric_mean(row["ratio"] for row in rows)
+            command.note(f"geometric mean of the ratio: {mean:.4f}")
+    return command.SUCCESS

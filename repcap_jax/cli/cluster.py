@@ -48,7 +48,7 @@ def join(options: flags.FlagValues) -> bool:
 
 def _reserve_stdout() -> None:
     """Gloo and NCCL log to descriptor 1. That becomes stderr, and the rows get a copy of it."""
-    if sys.stdout is sys.__stdout__:
+    if sys.__stdout__ and sys.stdout is sys.__stdout__:
         sys.stdout.flush()
         sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
         os.dup2(2, 1)

@@ -4,6 +4,7 @@ A command's module has a docstring (its help), `define_flags()` and `run(options
 """
 
 import contextlib
+import re
 import shutil
 import sys
 import textwrap
@@ -23,6 +24,7 @@ from repcap_jax.storage import require_writable
 SUCCESS, PARTIAL_FAILURE, MISTAKE = 0, 1, 2
 INTERRUPTED = 75  # EX_TEMPFAIL: run the same command again
 
+_MOST_VALUES = 100_000
 _LOG_INTERVAL = 5.0  # seconds between progress lines where stderr is not a terminal
 
 Runner = Callable[[flags.FlagValues, list[str]], int]
@@ -88,6 +90,21 @@ def no_arguments(arguments: Sequence[str]) -> None:
         raise InputError(f"Unexpected argument {arguments[0]!r}. Write flags as --name=value.")
 
 
+def whole_numbers(name: str, items: Sequence[str]) -> list[int]:
+    """The values of a list flag, whose items are numbers or ranges FIRST:LAST:STEP."""
+    numbers: list[int] = []
+    for item in items:
+        found = re.fullmatch(r"(-?\d+)(?::(\d+)(?::([1-9]\d*))?)?", item)
+        span = found and range(int(found[1]), int(found[2] or found[1]) + 1, int(found[3] or 1))
+        if not span or span[_MOST_VALUES:]:
+            raise InputError(
+                f"--{name} takes whole numbers and ranges FIRST:LAST:STEP of up to "
+                f"{_MOST_VALUES:,} values, such as 100,2000:8000:2000, not {item!r}."
+            )
+        numbers += span
+    return numbers
+
+
 def note(message: str) -> None:
     """Writes to stderr. Control characters other than line breaks are escaped."""
     sys.stderr.write("".join(text.printable(line) + "\n" for line in message.split("\n")))
@@ -136,12 +153,13 @@ class _ProgressLog:
 
     def __init__(self) -> None:
         self._printed = self._began = time.monotonic()
-        self._first, self._total = 0.0, -1.0
+        self._first, self._last, self._total = 0.0, 0.0, -1.0
 
     def __call__(self, label: str, done: float, total: float) -> None:
         now = time.monotonic()
-        if total != self._total or done < self._first:  # a new task
+        if total != self._total or done < self._last:  # a new task
             self._began, self._first, self._total = now, done, total
+        self._last = done
         if now - self._printed >= _LOG_INTERVAL and done > self._first:
             left = (total - done) * (now - self._began) / (done - self._first)
             note(f"{label}: {done / total:.0%}, ETA {timedelta(seconds=round(left))}")

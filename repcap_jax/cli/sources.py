@@ -85,7 +85,11 @@ def run_capacity(options: flags.FlagValues, sources: Sequence[str], law: Law) ->
             f"over {correlation.models} models."
         )
     if options.figures:
+        from repcap_jax.report.capacity_figures import draw_bracket
         from repcap_jax.report.survey_figures import draw_survey
 
         draw_survey(Path(options.figures), survey)
+        for d in sorted({row["d"] for row in rows}):
+            marks = [row["epsilon"] for row in rows if row["d"] == d and 0 < row["epsilon"] < 1]
+            draw_bracket(Path(options.figures), d, law, marks)
     return status

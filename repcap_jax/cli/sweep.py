@@ -8,7 +8,6 @@ Exit status: 1 if a cell failed, 75 if interrupted (run the same command to cont
 """
 
 import re
-from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,6 @@ from absl import flags
 from repcap_jax.cli import cluster, command, packing_flags
 from repcap_jax.errors import InputError
 from repcap_jax.packing.settings import make_settings
-
-_MOST_VALUES = 100_000
 
 
 def define_flags() -> flags.FlagValues:
@@ -39,7 +36,11 @@ def run(options: flags.FlagValues, arguments: list[str]) -> int:
     command.no_arguments(arguments)
     if options.out and not (options.k or options.d or options.cells):
         return _show_folder(options)
-    cells, seeds, shard = _cells(options), _numbers("seed", options.seed), _shard(options.shard)
+    cells, seeds, shard = (
+        _cells(options),
+        command.whole_numbers("seed", options.seed),
+        _shard(options.shard),
+    )
     method_options = packing_flags.method_options(options)
     settings = make_settings(**method_options)
     if options.keep_vectors and not options.out:
@@ -112,22 +113,12 @@ def _cells(options: flags.FlagValues) -> list[tuple[int, int]]:
 
         return read_cells(Path(options.cells))
     if options.k and options.d and not options.cells:
-        return [(k, d) for k in _numbers("k", options.k) for d in _numbers("d", options.d)]
+        return [
+            (k, d)
+            for k in command.whole_numbers("k", options.k)
+            for d in command.whole_numbers("d", options.d)
+        ]
     raise InputError("Give --k and --d, or else --cells, as in: repcap sweep --k=200,400 --d=16,32")
-
-
-def _numbers(name: str, items: Sequence[str]) -> list[int]:
-    numbers: list[int] = []
-    for item in items:
-        found = re.fullmatch(r"(-?\d+)(?::(\d+)(?::([1-9]\d*))?)?", item)
-        span = found and range(int(found[1]), int(found[2] or found[1]) + 1, int(found[3] or 1))
-        if not span or span[_MOST_VALUES:]:
-            raise InputError(
-                f"--{name} takes whole numbers and ranges FIRST:LAST:STEP of up to "
-                f"{_MOST_VALUES:,} values, such as 100,2000:8000:2000, not {item!r}."
-            )
-        numbers += span
-    return numbers
 
 
 def _shard(text: str | None) -> tuple[int, int] | None:

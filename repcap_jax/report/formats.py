@@ -67,7 +67,12 @@ def _cell(value: Any, escape: Callable[[str], str], missing: str, number: str = 
 def _grid(
     rows: Rows, keys: list[str], escape: Callable[[str], str], missing: str
 ) -> list[list[str]]:
-    body = [[_cell(row[key], escape, missing) for key in keys] for row in rows]
+    """Cells for people to read. Text is quoted where a space at its end would not show."""
+
+    def quoted(value: str) -> str:
+        return escape(f'"{value}"' if value != value.strip(" ") else value)
+
+    body = [[_cell(row[key], quoted, missing) for key in keys] for row in rows]
     return [[escape(key) for key in keys], *body]
 
 

@@ -16,7 +16,7 @@ from repcap_jax.checkpoints.safetensors_file import header_length, parse_header
 from repcap_jax.checkpoints.source import open_checkpoint
 from repcap_jax.embeddings.matrix import open_matrix
 from repcap_jax.errors import InputError, RepcapWarning, SourceError
-from tests.models import EMBEDDING, HEAD, save_gguf, save_model, trained
+from tests.saved_models import EMBEDDING, HEAD, save_gguf, save_model, trained
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 VALUES = trained(6, 4)

@@ -8,7 +8,7 @@ import pytest
 from repcap_jax.checkpoints.source import open_checkpoint
 from repcap_jax.embeddings.matrix import open_matrix
 from repcap_jax.errors import SourceError
-from tests.models import EMBEDDING, HEAD, raw_safetensors, save_gguf, save_model, trained
+from tests.saved_models import EMBEDDING, HEAD, raw_safetensors, save_gguf, save_model, trained
 
 VALUES = trained(300, 128)
 

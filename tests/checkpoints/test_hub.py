@@ -14,7 +14,7 @@ from repcap_jax.checkpoints import transfer
 from repcap_jax.embeddings.matrix import open_matrix
 from repcap_jax.embeddings.measure import measure_embedding
 from repcap_jax.errors import RepcapWarning, SourceError
-from tests.models import EMBEDDING, HEAD, save_gguf, save_model, trained
+from tests.saved_models import EMBEDDING, HEAD, save_gguf, save_model, trained
 
 COMMITS = {"main": "a" * 40, "step2": "b" * 40, "step10": "c" * 40}
 VALUES = trained(2000, 32)

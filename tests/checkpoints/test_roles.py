@@ -6,7 +6,7 @@ import pytest
 
 from repcap_jax.embeddings.matrix import open_matrix
 from repcap_jax.errors import RepcapWarning, SourceError
-from tests.models import EMBEDDING, HEAD, save_model, trained
+from tests.saved_models import EMBEDDING, HEAD, save_model, trained
 
 VALUES = trained(40, 8)
 # Each is saved in the embedding's shape, so only its name can rule it out.

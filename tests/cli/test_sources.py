@@ -9,7 +9,7 @@ import pytest
 
 from tests import processes
 from tests.dense import dense_cosines
-from tests.models import EMBEDDING, HEAD, HOSTILE, WORDS, save_model, save_tokenizer, trained
+from tests.saved_models import EMBEDDING, HEAD, HOSTILE, WORDS, save_model, save_tokenizer, trained
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from repcap_jax.embeddings.neighbors import neighbors, pair_cosines
 from repcap_jax.embeddings.similarity import similarity
 from repcap_jax.errors import InputError
 from tests.dense import gaussian
-from tests.models import EMBEDDING, HEAD, save_model, save_tokenizer, trained
+from tests.saved_models import EMBEDDING, HEAD, save_model, save_tokenizer, trained
 
 
 def units(x):

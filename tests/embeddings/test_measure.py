@@ -11,7 +11,7 @@ from repcap_jax.embeddings.survey import survey_embeddings, training_step
 from repcap_jax.errors import InputError, RepcapWarning
 from repcap_jax.theory.capacity import capacity
 from tests.dense import dense_cosines, gaussian
-from tests.models import EMBEDDING, HEAD, save_model, save_tokenizer, trained
+from tests.saved_models import EMBEDDING, HEAD, save_model, save_tokenizer, trained
 
 
 def epsilon(x):

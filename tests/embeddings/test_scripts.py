@@ -10,7 +10,7 @@ from repcap_jax.cli import command
 from repcap_jax.embeddings.survey import survey_embeddings
 from repcap_jax.storage import cache_folder
 from tests.dense import dense_cosines
-from tests.models import EMBEDDING, save_model, trained
+from tests.saved_models import EMBEDDING, save_model, trained
 
 
 def test_table_1_keeps_a_row_for_a_model_that_fails(tmp_path, monkeypatch, capsys):

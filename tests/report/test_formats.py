@@ -57,3 +57,9 @@ def test_columns():
     assert render(ROWS, "csv", columns=["cosine", "token"]).startswith("cosine,token\n")
     with pytest.raises(InputError, match="Choose from token, cosine"):
         render(ROWS, columns=["cos"])
+
+
+def test_a_leading_space_shows():
+    rows = [{"token": " king"}, {"token": "king"}]
+    assert render(rows, "markdown").splitlines()[2:] == ['| " king" |', "| king |"]
+    assert render(rows, "csv").splitlines()[1:] == [" king", "king"]

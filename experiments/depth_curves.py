@@ -1,0 +1,79 @@
+"""usage: python -m experiments.depth_curves [--models=LIST] [--data=FILE] [--figures=DIR] [flags]
+
+The depth curves of "Neural Representational Geometry of Concepts in Large Language Models", on
+small models: with and without the first token, and with and without the first component. A row for
+each curve has the error at its ends and in its middle, and the mean gap between each prediction and
+the measured error, over all layers and ordered pairs.
+"""
+
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from absl import flags
+
+import repcap_jax
+from repcap_jax.cli import command
+from repcap_jax.concepts.sentences import read_sentences
+from repcap_jax.report.concept_figures import draw_concepts
+
+MODELS = ("distilbert/distilgpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct")
+_VARYING = ("skip_first_token", "remove_pc")
+
+
+def summarise(layers: list[dict[str, Any]], pairs: list[dict[str, Any]]) -> dict[str, Any]:
+    middle = layers[len(layers) // 2]
+    gaps = {
+        f"gap{kind or '_equation_1'}": np.mean(
+            [abs(pair[f"predicted_error{kind}"] - pair["empirical_error"]) for pair in pairs]
+        )
+        for kind in ("", "_noise", "_exact")
+    }
+    return {
+        **{key: middle[key] for key in ("source", *_VARYING)},
+        "first_error": layers[0]["empirical_error"],
+        "middle_error": middle["empirical_error"],
+        "last_error": layers[-1]["empirical_error"],
+        "middle_dimension": middle["dimension"],
+        "middle_length_correlation": middle["length_correlation"],
+        **gaps,
+    }
+
+
+def run(options: flags.FlagValues, arguments: list[str]) -> int:
+    command.no_arguments(arguments)
+    warnings.filterwarnings("ignore", ".*skip_first_token")
+    labels, texts, _ = zip(*read_sentences(options.data and Path(options.data)), strict=True)
+    rows: list[dict[str, Any]] = []
+    for model in options.models:
+        layers, pairs = [], []
+        for skip in (False, True):
+            origin = {"source": model, "skip_first_token": skip}
+            with command.progress() as progress:
+                states = repcap_jax.sentence_states(
+                    model, texts, skip_first_token=skip, progress=progress
+                )
+                for remove_pc in (False, True):
+                    result = repcap_jax.concept_geometry(
+                        states.vectors, labels, remove_pc=remove_pc, lengths=states.lengths
+                    )
+                    layers.append([row | origin for row in result.rows()])
+                    pairs.append([row | origin for row in result.pair_rows()])
+        rows += map(summarise, layers, pairs)
+        if options.figures:
+            draw_concepts(Path(options.figures) / Path(model).name, layers, pairs, _VARYING)
+    command.print_rows(rows, options)
+    return command.SUCCESS
+
+
+def define_flags() -> flags.FlagValues:
+    options = command.output_flags()
+    flags.DEFINE_list("models", list(MODELS), "Hub ids or folders.", options)
+    flags.DEFINE_string("data", None, "Labelled sentences. By default, the bundled ones.", options)
+    return options
+
+
+if __name__ == "__main__":
+    sys.exit(command.execute(__doc__, define_flags(), run, sys.argv[1:]))

@@ -1,0 +1,50 @@
+"""usage: repcap layers MODEL... [flags]
+
+Prints mu, sigma and epsilon = mu + 2 sigma of the cosines between token states at every layer,
+raw and centred, beside those of the model's embedding. Without --data it uses bundled sentences.
+"""
+
+from pathlib import Path
+
+from absl import flags
+
+from repcap_jax.cli import command, sources
+from repcap_jax.cli.concepts import define_model_flags
+from repcap_jax.errors import InputError, RepcapError
+
+_BRIEF = ("layer", "mu", "sigma", "epsilon", "epsilon_centered", "embedding_epsilon")
+
+
+def define_flags() -> flags.FlagValues:
+    options = command.output_flags()
+    define_model_flags(options)
+    flags.DEFINE_integer("devices", None, "How many devices to use.", 1, flag_values=options)
+    return options
+
+
+def run(options: flags.FlagValues, arguments: list[str]) -> int:
+    if not arguments:
+        raise InputError("Give a model: repcap layers distilbert/distilgpt2")
+    from repcap_jax.concepts.sentences import read_sentences
+    from repcap_jax.models.layers import measure_layers
+
+    sentences = read_sentences(Path(options.data) if options.data else None, labelled=False)
+    names = ("skip_first_token", "revision", "subfolder", "devices")
+    chosen = {name: options[name].value for name in names}
+    profiles, failures = [], []
+    with command.progress() as progress:
+        for source in arguments:
+            try:
+                texts = [sentence.text for sentence in sentences]
+                profiles.append(measure_layers(source, texts, progress=progress, **chosen).rows())
+            except RepcapError as error:
+                failures.append((source, error))
+    status = sources.exit_status(failures, len(profiles))
+    if profiles:
+        brief = (*_BRIEF, "source") if len(profiles) > 1 else _BRIEF
+        command.print_rows([row for rows in profiles for row in rows], options, brief=brief)
+        if options.figures:
+            from repcap_jax.report.layer_figures import draw_layers
+
+            draw_layers(Path(options.figures), profiles)
+    return status

@@ -1,0 +1,211 @@
+"""`concept_geometry`: labelled vectors in, the geometry and few-shot error of every pair out."""
+
+import collections
+import dataclasses
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from repcap_jax.checkpoints.files import Progress
+from repcap_jax.concepts import few_shot
+from repcap_jax.concepts.manifolds import first_component, make_manifold, ordered_pairs
+from repcap_jax.concepts.predictions import predict
+from repcap_jax.errors import InputError, RepcapWarning, require_integer
+
+_DRAWS = 200
+_FIRST_KEYS = ("layer", "snr", "dimension", "predicted_error", "empirical_error")
+
+Row = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class ConceptGeometry:
+    """The result of `concept_geometry`. docs/concepts.md explains every key."""
+
+    concepts: tuple[str, ...]
+    _layers: tuple[Row, ...] = dataclasses.field(repr=False)
+    _pairs: tuple[Row, ...] = dataclasses.field(repr=False)
+
+    def rows(self) -> list[Row]:
+        """A row for each layer: the mean over ordered pairs."""
+        return [dict.fromkeys(_FIRST_KEYS) | row for row in self._layers]
+
+    def pair_rows(self) -> list[Row]:
+        """A row for each layer and ordered pair: a's points, told from b."""
+        return [dict.fromkeys(("layer", "a", "b", *_FIRST_KEYS)) | row for row in self._pairs]
+
+
+def concept_geometry(
+    vectors: Any,
+    labels: Sequence[Any],
+    *,
+    shots: int = 5,
+    points: int | None = None,
+    remove_pc: bool = False,
+    bias_correction: bool = False,
+    lengths: Sequence[float] | None = None,
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> ConceptGeometry:
+    """Measures each concept's manifold, and predicts and measures the m-shot prototype error.
+
+    Args:
+        vectors: [points, d], or [layers, points, d].
+        labels: Each point's concept.
+        shots: m, the training points of each concept.
+        points: P: use this many of each concept's points, drawn at random. By default, all.
+        remove_pc: First remove each layer's first principal component.
+        bias_correction: Estimate the populations that the points are a sample of.
+        lengths: Each point's sentence length, to correlate with the first component.
+        seed: Fixes the draws, which all layers share.
+        progress: Called with a label, the layers done and the layers in all.
+
+    >>> rng = np.random.default_rng(0)
+    >>> cloud = rng.standard_normal((200, 8)) + 9 * (np.arange(200)[:, None] % 2)
+    >>> concept_geometry(cloud, ["even", "odd"] * 100).rows()[0]["empirical_error"]
+    0.0
+    """
+    stack = _checked_vectors(vectors, labels, lengths)
+    rng = np.random.default_rng(require_integer("seed", seed, 0))
+    members = group_points(labels, shots, points, bias_correction)
+    if points is not None:
+        members = {name: np.sort(rng.permutation(ids)[:points]) for name, ids in members.items()}
+    names, used = tuple(members), np.concatenate(list(members.values()))
+    edges = np.cumsum([len(ids) for ids in members.values()])[:-1]
+    _check_variety(stack, members)
+    training = [
+        few_shot.draw_training_sets(len(ids), shots, _DRAWS, rng) for ids in members.values()
+    ]
+    settings = {
+        "shots": shots,
+        "points": min(map(len, members.values())),
+        "remove_pc": remove_pc,
+        "bias_correction": bias_correction,
+    }
+
+    layers, pairs = [], []
+    for layer, states in enumerate(stack):
+        if progress:
+            progress("geometry", layer, len(stack))
+        cloud, correlation = _centred(states[used], layer), math.nan
+        if remove_pc or lengths is not None:
+            direction = first_component(cloud, tolerance=1e-6 if remove_pc else 1e-3)
+            scores = cloud @ direction
+            if lengths is not None:
+                correlation = _correlation(scores, np.asarray(lengths, float)[used])
+            if remove_pc:
+                cloud -= np.outer(scores, direction)
+        summary, rows = _one_layer(np.split(cloud, edges), training, shots, bias_correction)
+        layers.append({"layer": layer, **summary, "length_correlation": correlation, **settings})
+        for (a, b), row in sorted(rows.items()):
+            pairs.append({"layer": layer, "a": names[a], "b": names[b], **row, **settings})
+    return ConceptGeometry(names, tuple(layers), tuple(pairs))
+
+
+def _one_layer(
+    clouds: Sequence[np.ndarray], training: Sequence[np.ndarray], m: int, corrected: bool
+) -> tuple[Row, dict[tuple[int, int], Row]]:
+    manifolds = [make_manifold(cloud) for cloud in clouds]
+    episodes = list(map(few_shot.make_episodes, manifolds, training))
+    rows = {}
+    by_draw = np.zeros(_DRAWS)
+    for a, b, pair in ordered_pairs(manifolds):
+        errors = few_shot.measure_errors(pair, episodes[a], episodes[b])
+        rows[a, b] = {
+            "empirical_error": float(errors.mean()),
+            "empirical_error_se": few_shot.standard_error(errors),
+            **predict(pair, m, corrected=corrected),
+        }
+        by_draw += errors
+    summary = {key: _mean([row[key] for row in rows.values()]) for key in rows[0, 1]}
+    summary["empirical_error_se"] = few_shot.standard_error(by_draw / len(rows))
+    return summary, rows
+
+
+def _mean(values: Sequence[float]) -> float:
+    known = [value for value in values if not math.isnan(value)]
+    return math.fsum(known) / len(known) if known else math.nan
+
+
+def _centred(states: np.ndarray, layer: int) -> np.ndarray:
+    """As float32 of order 1. Every output is a ratio, and fourth powers must stay in range."""
+    states = states.astype(np.float64 if states.itemsize > 4 else np.float32, copy=False)
+    states -= states.mean(axis=0, dtype=np.float64).astype(states.dtype)
+    largest = max(states.max(), -states.min())
+    if not np.isfinite(largest):
+        raise InputError(
+            f"The vectors of layer {layer} hold NaN or infinity. Repair or remove them."
+        )
+    states /= largest or 1
+    return states.astype(np.float32, copy=False)
+
+
+def _correlation(scores: np.ndarray, lengths: np.ndarray) -> float:
+    """Its size only: a component's sign is arbitrary."""
+    if np.ptp(scores) == 0 or np.ptp(lengths) == 0:
+        return math.nan
+    return abs(float(np.corrcoef(scores, lengths)[0, 1]))
+
+
+def _checked_vectors(vectors: Any, labels: Sequence[Any], lengths: Any) -> np.ndarray:
+    stack = np.asarray(vectors)
+    if stack.ndim not in (2, 3) or 0 in stack.shape or stack.dtype.kind not in "fiuV":
+        raise InputError(
+            f"vectors must be real numbers, [points, d] or [layers, points, d], but are "
+            f"{stack.dtype} {list(stack.shape)}."
+        )
+    for name, values in (("labels", labels), ("lengths", lengths)):
+        if values is not None and np.shape(values) != stack.shape[-2:-1]:
+            raise InputError(
+                f"There are {stack.shape[-2]} points, and {name} has the shape "
+                f"{list(np.shape(values))}. Give one for each point."
+            )
+    return stack if stack.ndim == 3 else stack[None]
+
+
+def group_points(
+    labels: Sequence[Any], shots: int, points: int | None, corrected: bool
+) -> dict[str, np.ndarray]:
+    """Each concept's points. Raises unless all have enough, so it can run before the model does."""
+    needed = max(require_integer("shots", shots, 1) + 1, 3 if corrected else 2)
+    if points is not None and require_integer("points", points, 1) < needed:
+        raise InputError(f"{shots} shots need {needed} points, not {points}. Raise points.")
+    members = collections.defaultdict(list)
+    for index, label in enumerate(labels):
+        members[label.decode(errors="replace") if isinstance(label, bytes) else str(label)].append(
+            index
+        )
+    if len(members) < 2:
+        raise InputError(f"There is {len(members)} concept, and a pair needs two. Add another.")
+    for name, ids in members.items():
+        if len(ids) < (points or needed):
+            reason = "were asked for" if points else f"are needed for {shots} shots and a test"
+            raise InputError(
+                f"The concept {name!r} has {len(ids)} points, and {points or needed} {reason}. "
+                f"Add points, or lower {'points' if points else 'shots'}."
+            )
+    return {name: np.array(ids) for name, ids in members.items()}
+
+
+def _check_variety(stack: np.ndarray, members: Mapping[str, np.ndarray]) -> None:
+    for name, ids in members.items():
+        flat = [
+            layer
+            for layer, states in enumerate(stack)
+            if all(np.array_equal(states[i], states[ids[0]]) for i in ids)
+        ]
+        if len(flat) == len(stack):
+            raise InputError(
+                f"The concept {name!r} is constant: its {len(ids)} points are one vector, so it "
+                "has no manifold. Give it varied points, or remove it."
+            )
+        if flat:
+            message = f"is constant at layer {flat[0]}, where the means leave out its geometry"
+        elif repeats := len(ids) - len({row.tobytes() for row in stack[-1][ids]}):
+            message = f"has {repeats} repeated point(s), which make its measured error too low"
+        else:
+            continue
+        warnings.warn(f"The concept {name!r} {message}.", RepcapWarning, stacklevel=3)

@@ -1,0 +1,105 @@
+"""Does the embedding's ε hold in the residual stream? μ, σ and ε of token states by layer."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from repcap_jax.checkpoints.files import Progress
+from repcap_jax.embeddings.matrix import open_matrix
+from repcap_jax.embeddings.measure import measure_embedding
+from repcap_jax.errors import InputError
+from repcap_jax.kernels.devices import Devices
+from repcap_jax.kernels.moments import cosine_moments
+from repcap_jax.models.model import Model
+from repcap_jax.models.pooling import watch_first_token
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """The cosines between all distinct pairs of token states, raw and less the mean state."""
+
+    layer: int
+    mu: float
+    sigma: float
+    epsilon: float
+    mu_centered: float
+    sigma_centered: float
+    epsilon_centered: float
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerProfile:
+    """The result of `measure_layers`. The embedding's figures are over its whole vocabulary."""
+
+    layers: tuple[Layer, ...]
+    embedding_epsilon: float
+    embedding_epsilon_centered: float | None
+    epsilon_random: float
+    tokens: int
+    source: str
+
+    def rows(self) -> list[dict[str, Any]]:
+        shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[1:]}
+        return [dataclasses.asdict(layer) | shared for layer in self.layers]
+
+
+def measure_layers(
+    source: str | os.PathLike[str],
+    texts: Sequence[str],
+    *,
+    skip_first_token: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    devices: Devices = None,
+    progress: Progress | None = None,
+) -> LayerProfile:
+    """Measures ε = μ + 2σ over the states of all tokens of `texts`, at every layer.
+
+    Args:
+        source: A Hub id or a folder with config.json, tokenizer.json and the weights.
+        texts: The sentences.
+        skip_first_token: Leave out position 0 of each.
+        revision: A branch, tag or commit of a Hub model.
+        subfolder: A folder within the source.
+        devices: For the moments: how many devices to use, or which.
+        progress: Called with a label, the work done and the work in all.
+    """
+    model = Model(source, revision=revision, subfolder=subfolder, progress=progress)
+    encoded = model.tokenize(texts)
+    firsts = np.cumsum([0, *map(len, encoded[:-1])])
+    count = sum(map(len, encoded)) - skip_first_token * len(encoded)
+    if count < 2:
+        raise InputError(f"The texts give {count} token(s), and a cosine needs two. Add text.")
+    layers = model.states(encoded)
+    if skip_first_token:
+        layers = (np.delete(states, firsts, axis=0) for states in layers)
+    else:
+        layers = watch_first_token(layers, firsts, model.label)
+    measured = []
+    for layer, states in enumerate(layers):
+        raw, centred = (
+            cosine_moments(states, offset=offset, devices=devices)
+            for offset in (None, states.mean(axis=0, dtype=np.float64))
+        )
+        values = (value for m in (raw, centred) for value in (m.mu, m.sigma, m.epsilon))
+        measured.append(Layer(layer, *values))
+    table = open_matrix(
+        source,
+        revision=model.checkpoint.commit,
+        subfolder=subfolder,
+        tensor=model.weights.token_table,
+        progress=progress,
+    )
+    embedding = measure_embedding(table, devices=devices, progress=progress).statistics
+    return LayerProfile(
+        tuple(measured),
+        embedding.epsilon,
+        embedding.epsilon_centered,
+        2 / math.sqrt(model.shape.width),
+        count,
+        model.label,
+    )

@@ -1,0 +1,129 @@
+"""A pretrained model, run over all texts one layer at a time: one layer's weights are in memory."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from repcap_jax.checkpoints.files import Progress
+from repcap_jax.checkpoints.source import open_checkpoint
+from repcap_jax.errors import InputError, SourceError
+from repcap_jax.kernels import devices
+from repcap_jax.models import MASK
+from repcap_jax.models.architecture import read_architecture
+from repcap_jax.models.batches import Batch, make_batches
+from repcap_jax.models.transformer import Places
+from repcap_jax.models.weights import Weights
+
+
+@jax.jit(static_argnums=0, donate_argnums=2)
+def _apply(graph: Any, state: Any, x: Array, *arguments: Any) -> Array:
+    """All layers share `graph`, so a block is compiled once for each bucket."""
+    with jax.default_matmul_precision("highest"):
+        return nnx.merge(graph, state)(x, *arguments)
+
+
+class Model:
+    """Opening reads the config and the tensors' names, and refuses what is not implemented."""
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self.checkpoint = open_checkpoint(
+            source, revision=revision, subfolder=subfolder, progress=progress
+        )
+        self.label, self._progress = self.checkpoint.label, progress
+        self.shape = read_architecture(self.checkpoint.config, self.label)
+        self.weights = Weights(self.checkpoint, self.shape)
+
+    @property
+    def _tokenizer(self) -> Any:
+        vocabulary = self.checkpoint.vocabulary
+        if vocabulary is None or vocabulary.tokenizer is None:
+            raise SourceError(
+                f"{self.label} has no tokenizer.json. Save its tokenizer there with transformers."
+            )
+        return vocabulary.tokenizer
+
+    def _ids(self, text: str, *, special: bool) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=special).ids)
+
+    def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's ids, with the model's special tokens. [MASK] becomes its own mask token."""
+        if isinstance(texts, str) or not len(texts):
+            raise InputError("texts must be a list of one or more sentences.")
+        known = (mask for mask in (MASK, "<mask>") if len(self._ids(mask, special=False)) == 1)
+        mask, added = next(known, MASK), len(self._ids("", special=True))
+        encoded = []
+        for number, text in enumerate(texts, 1):
+            ids = self._ids(text.replace(MASK, mask), special=True) if isinstance(text, str) else []
+            if len(ids) <= added:
+                raise InputError(f"Text {number}, {text!r}, has no tokens. Remove it.")
+            if len(ids) > self.shape.context:
+                raise InputError(
+                    f"Text {number}, {text[:40]!r}…, has {len(ids):,} tokens, and the context of "
+                    f"{self.label} holds {self.shape.context:,}. Shorten it or split it."
+                )
+            encoded.append(ids)
+        return encoded
+
+    @property
+    def closing_tokens(self) -> int:
+        """How many special tokens the tokenizer puts after a text, such as [SEP]."""
+        return self._ids("a", special=True)[::-1].index(self._ids("a", special=False)[-1])
+
+    def states(self, encoded: Sequence[Sequence[int]]) -> Iterator[np.ndarray]:
+        """Yields [tokens, d] for each layer, numbered as `hidden_states` is in transformers."""
+        shape, count = self.shape, sum(map(len, encoded))
+        devices.require_memory(
+            3 * 4 * count * shape.width,
+            min(devices.host_memory(), devices.device_memory(jax.local_devices()[:1])),
+            f"Holding the states of {count:,} tokens",
+            "Use fewer or shorter texts.",
+        )
+        batches = make_batches([len(ids) for ids in encoded])
+        positions = np.concatenate([np.arange(len(ids)) for ids in encoded])
+        embedded = self.weights.embed(np.concatenate(encoded), positions)
+        hidden = [jax.device_put(embedded[batch.token.ravel()]) for batch in batches]
+        del embedded
+        if shape.residual == "post":
+            self._normalise(hidden)
+        yield self._in_order(hidden, batches, count, 0)
+        for layer in range(shape.layers):
+            graph, state = nnx.split(self.weights.block(layer))
+            window = np.int32(shape.windows[layer] if shape.windows else shape.context)
+            for index, batch in enumerate(batches):
+                places = Places(batch.text, batch.position)  # type: ignore[arg-type]
+                hidden[index] = _apply(graph, state, hidden[index], places, window)
+                if self._progress:
+                    hidden[max(index - 1, 0)].block_until_ready()
+                    self._progress(self.label, layer + index / len(batches), shape.layers)
+            del state
+            if layer == shape.layers - 1 and shape.residual != "post":
+                self._normalise(hidden)
+            yield self._in_order(hidden, batches, count, layer + 1)
+
+    def _normalise(self, hidden: list[Array]) -> None:
+        graph, state = nnx.split(self.weights.norm())
+        hidden[:] = [_apply(graph, state, x) for x in hidden]
+
+    def _in_order(
+        self, hidden: list[Array], batches: list[Batch], count: int, layer: int
+    ) -> np.ndarray:
+        states = np.empty(
+            (count + 1, self.shape.width), np.float32
+        )  # padding lands in the last row
+        for x, batch in zip(hidden, batches, strict=True):
+            states[batch.token.ravel()] = x
+        if not np.isfinite(states[:count].sum(axis=1)).all():
+            raise SourceError(f"{self.label} gives NaN at layer {layer}. Check its weights.")
+        return states[:count]

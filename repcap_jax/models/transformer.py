@@ -1,0 +1,112 @@
+"""One transformer block for all families. Axes: b rows, t and s tokens, h heads, e their width."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from repcap_jax.models.architecture import Architecture
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+
+
+class Places(NamedTuple):
+    """Several texts share a row. A token sees only its own text; padding is a text of its own."""
+
+    text: Int[Array, "b t"]
+    position: Int[Array, "b t"]
+
+
+def make_norm(shape: Architecture, width: int, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
+    if shape.rms_norm:
+        return nnx.RMSNorm(width, epsilon=shape.norm_epsilon, rngs=rngs)
+    # E[x²] − E[x]² cancels in the few tokens whose states are huge.
+    return nnx.LayerNorm(width, epsilon=shape.norm_epsilon, use_fast_variance=False, rngs=rngs)
+
+
+def rotate(x: Float[Array, "b t h e"], position: Array, frequencies: tuple[float, ...]) -> Array:
+    """Turns the pairs (i, i + n) of the first 2n entries, for n frequencies."""
+    n = len(frequencies)
+    angle = position[:, :, None, None] * jnp.asarray(frequencies, x.dtype)
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    first, second, rest = jnp.split(x, (n, 2 * n), axis=-1)
+    return jnp.concatenate((first * cos - second * sin, second * cos + first * sin, rest), axis=-1)
+
+
+class Attention(nnx.Module):
+    def __init__(self, shape: Architecture, rngs: nnx.Rngs) -> None:
+        self.shape = shape
+        inner, shared = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        self.query = nnx.Linear(shape.width, inner, use_bias=shape.qkv_bias, rngs=rngs)
+        self.key = nnx.Linear(shape.width, shared, use_bias=shape.qkv_bias, rngs=rngs)
+        self.value = nnx.Linear(shape.width, shared, use_bias=shape.qkv_bias, rngs=rngs)
+        self.out = nnx.Linear(inner, shape.width, use_bias=shape.out_bias, rngs=rngs)
+        if shape.qk_norm:
+            self.query_norm = make_norm(shape, shape.head_dim, rngs)
+            self.key_norm = make_norm(shape, shape.head_dim, rngs)
+
+    @jax.named_scope("attention")
+    def __call__(self, x: Float[Array, "n d"], places: Places, window: Array) -> Array:
+        shape = self.shape
+        query, key, value = (
+            linear(x).reshape(*places.text.shape, -1, shape.head_dim)
+            for linear in (self.query, self.key, self.value)
+        )
+        if shape.qk_norm:
+            query, key = self.query_norm(query), self.key_norm(key)
+        if shape.frequencies:
+            query, key = (rotate(y, places.position, shape.frequencies) for y in (query, key))
+        # The softmax ignores what a text's keys share, and in Pythia that part swamps float32.
+        first = jnp.arange(key.shape[1]) - places.position
+        key -= jax.vmap(lambda keys, index: keys[index])(key, first)
+        key, value = (jnp.repeat(y, shape.heads // shape.kv_heads, axis=2) for y in (key, value))
+
+        visible = places.text[:, :, None] == places.text[:, None, :]
+        if shape.causal:
+            behind = places.position[:, :, None] - places.position[:, None, :]
+            visible &= (behind >= 0) & (behind < window)
+        scores = jnp.einsum("bthe,bshe->bhts", query * shape.head_dim**-0.5, key)
+        weights = jax.nn.softmax(jnp.where(visible[:, None], scores, -jnp.inf))
+        return self.out(jnp.einsum("bhts,bshe->bthe", weights, value).reshape(len(x), -1))
+
+
+class FeedForward(nnx.Module):
+    def __init__(self, shape: Architecture, rngs: nnx.Rngs) -> None:
+        self.shape = shape
+        linear = functools.partial(nnx.Linear, use_bias=shape.mlp_bias, rngs=rngs)
+        self.up = linear(shape.width, shape.mlp_width)
+        self.down = linear(shape.mlp_width, shape.width)
+        if shape.gated:
+            self.gate = linear(shape.width, shape.mlp_width)
+
+    @jax.named_scope("mlp")
+    def __call__(self, x: Float[Array, "n d"]) -> Array:
+        activation = _ACTIVATIONS[self.shape.activation]
+        if self.shape.gated:
+            return self.down(activation(self.gate(x)) * self.up(x))
+        return self.down(activation(self.up(x)))
+
+
+class Block(nnx.Module):
+    def __init__(self, shape: Architecture, rngs: nnx.Rngs) -> None:
+        self.residual = shape.residual
+        self.attention, self.mlp = Attention(shape, rngs), FeedForward(shape, rngs)
+        self.attention_norm = make_norm(shape, shape.width, rngs)
+        self.mlp_norm = make_norm(shape, shape.width, rngs)
+
+    def __call__(self, x: Float[Array, "n d"], places: Places, window: Array) -> Array:
+        """`x` holds the n = b·t tokens of `places`, row after row."""
+        if self.residual == "post":
+            x = self.attention_norm(x + self.attention(x, places, window))
+            return self.mlp_norm(x + self.mlp(x))
+        attended = x + self.attention(self.attention_norm(x), places, window)
+        return attended + self.mlp(self.mlp_norm(x if self.residual == "parallel" else attended))

@@ -1,0 +1,36 @@
+"""ε of token states by depth, beside the embedding's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from repcap_jax.report import canvas, text
+from repcap_jax.report.formats import Rows
+
+
+def depth_axis(axes: Any, runs: Sequence[Rows]) -> list[list[float]]:
+    """Labels the axis, and returns each run's x: layers, or shares of the depth if those differ."""
+    if len({len(rows) for rows in runs}) > 1:
+        axes.set_xlabel("layer / depth")
+        return [[row["layer"] / max(len(rows) - 1, 1) for row in rows] for rows in runs]
+    axes.set_xlabel("layer")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return [[row["layer"] for row in rows] for rows in runs]
+
+
+def draw_layers(folder: Path, profiles: Sequence[Rows]) -> None:
+    with canvas.figure(folder, "layers", (8, 3.8)) as figure:
+        panels = figure.subplots(1, 2)
+        for axes, suffix, title in zip(panels, ("", "_centered"), ("raw", "centred"), strict=True):
+            lines = []
+            for rows, x in zip(profiles, depth_axis(axes, profiles), strict=True):
+                values = [row[f"epsilon{suffix}"] for row in rows]
+                lines += axes.plot(x, values, ".-", label=text.for_figure(rows[0]["source"]))
+                if (level := rows[0][f"embedding_epsilon{suffix}"]) is not None:
+                    axes.axhline(level, color=lines[-1].get_color(), linestyle="--", lw=1)
+            axes.set(title=f"Token states, {title}", ylabel="ε = μ + 2σ", ylim=(0, None))
+        embedding = Line2D([], [], color="gray", linestyle="--", lw=1, label="its embedding")
+        figure.legend(handles=[*lines, embedding], loc="outside lower center", ncols=3)

@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+
+from repcap_jax import concept_geometry
+from tests.tiny_llama import write_llama
+
+
+@pytest.fixture
+def study(tmp_path):
+    write_llama(tmp_path / "model")
+    rng = np.random.default_rng(0)
+    lines = [
+        f"{name},{' '.join(rng.choice(list(letters), 6))}"
+        for name, letters in (("$early", "abcdefgh"), ("late", "ghijklmn"))
+        for _ in range(12)
+    ]
+    (tmp_path / "data.csv").write_text("\n".join(["concept,text", *lines]))
+    return tmp_path / "model", f"--data={tmp_path / 'data.csv'}", "--format=json"
+
+
+def test_concepts_runs_every_combination_and_draws_them(study, repcap, tmp_path):
+    out = tmp_path / "figures"
+    rows = repcap("concepts", *study, "--shots=1,5", f"--figures={out}").rows
+    assert list(rows[0])[:5] == ["layer", "snr", "dimension", "predicted_error", "empirical_error"]
+    assert [(row["shots"], row["layer"]) for row in rows] == [
+        (m, n) for m in (1, 5) for n in range(3)
+    ]
+    assert rows[0]["empirical_error"] > rows[3]["empirical_error"]
+    drawn = {"concepts_by_depth", "ablation_shots", "error_against_snr_1", "pair_matrix_2"}
+    assert drawn <= {path.stem for path in out.glob("*.png")}
+    pairs = repcap("concepts", *study, "--pairs", "--compare=remove_pc,skip_first_token").rows
+    assert len({(r["remove_pc"], r["skip_first_token"], r["layer"], r["snr"]) for r in pairs}) == 24
+
+
+def test_layers_goes_on_after_a_failure(study, repcap, tmp_path):
+    done = repcap("layers", tmp_path / "absent", *study, f"--figures={tmp_path}")
+    assert (done.status, [row["layer"] for row in done.rows]) == (1, [0, 1, 2])
+    assert list(done.rows[0])[:4] == ["layer", "mu", "sigma", "epsilon"]
+    assert (tmp_path / "layers.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_own_vectors(repcap, tmp_path):
+    vectors, labels = np.random.default_rng(0).standard_normal((40, 9)), ["a", "b"] * 20
+    path = tmp_path / "v.npz"
+    np.savez(path, vectors=vectors, labels=labels)
+    (row,) = repcap("concepts", path, "--format=json").rows
+    assert row["snr"] == concept_geometry(vectors, labels).rows()[0]["snr"]
+    for arrays in ({"x": vectors}, {"vectors": vectors, "labels": np.array(labels, object)}):
+        np.savez(path, **arrays)
+        done = repcap("concepts", path)
+        assert (done.status, "np.savez" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [("--shots=12", "13 are needed"), ("--pool=max", "mean, last"), ("--shots=x", "--shots")],
+)
+def test_mistakes(flag, cause, study, repcap):
+    done = repcap("concepts", *study, flag)
+    assert (done.status, done.out) == (2, "")
+    assert cause in done.err
+
+
+@pytest.mark.hub
+def test_equation_1_on_real_sentences(repcap, reference):
+    data = f"--data={reference('clinc_intents.csv')}"
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+    pairs = repcap("concepts", model, data, "--pairs", "--format=json").rows
+    assert len(pairs) == 7 * 90
+    assert np.mean([abs(p["predicted_error"] - p["empirical_error"]) for p in pairs]) <= 0.04
