@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, and JSON documents that carry a format version."""
 
 import contextlib
+import hashlib
 import json
 import os
 import uuid
@@ -49,6 +50,11 @@ def remove_scratch(path: Path) -> None:
     for scratch in path.parent.glob(f".{path.name}.*.tmp"):
         with contextlib.suppress(OSError):
             scratch.unlink()
+
+
+def digest(value: Any) -> str:
+    """A short, stable name for a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
 
 
 def cache_folder() -> Path:

@@ -12,6 +12,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +104,15 @@ def whole_numbers(name: str, items: Sequence[str]) -> list[int]:
             )
         numbers += span
     return numbers
+
+
+def amount(name: str, text: str) -> int:
+    """A whole number as people write a large one: 7000000000, 7e9 or 7B."""
+    found = re.fullmatch(r"(\d[\d_]*\.?\d*(?:e\+?\d{1,3})?)([kmbt]?)", text.strip().lower())
+    number = found and Decimal(found[1]) * 1000 ** " kmbt".index(found[2] or " ")
+    if number is None or number != int(number):
+        raise InputError(f"--{name} takes a whole number, as 32000, 1e9 or 7B, not {text!r}.")
+    return int(number)
 
 
 def note(message: str) -> None:

@@ -19,6 +19,9 @@ COMMANDS = {
     "neighbors": "the nearest tokens to a token, an id or an analogy",
     "layers": "epsilon of a model's token states, layer by layer",
     "concepts": "concept geometry and few-shot error, layer by layer",
+    "width": "which values of d_model have room, split well and run fast",
+    "rope": "the positional resolution of rotary bases",
+    "train": "toy models of matched size: width against loss, epsilon and the IC-score",
 }
 
 

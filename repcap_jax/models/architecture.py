@@ -217,11 +217,16 @@ def _rope_settings(config: Config, base: float) -> dict[str, Any]:
     }
 
 
+def rotary_frequencies(base: float, rotated: int) -> np.ndarray:
+    """θ_i = base^(−2i / rotated), in float64."""
+    return float(base) ** (-np.arange(0, rotated, 2) / rotated)
+
+
 def _frequencies(rope: Config, rotated: int) -> tuple[float, ...]:
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if rotated < 2 or rotated % 2:
         raise _unsupported(f"A rotary embedding over {rotated} dimensions")
-    frequencies = float(rope["rope_theta"]) ** (-np.arange(0, rotated, 2) / rotated)
+    frequencies = rotary_frequencies(rope["rope_theta"], rotated)
     if kind == "linear":
         frequencies /= rope["factor"]
     elif kind == "llama3":

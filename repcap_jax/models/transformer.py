@@ -26,6 +26,10 @@ class Places(NamedTuple):
     position: Int[Array, "b t"]
 
 
+def one_text_a_row(rows: int, length: int) -> Places:
+    return Places(jnp.zeros((rows, length), int), jnp.tile(jnp.arange(length), (rows, 1)))
+
+
 def make_norm(shape: Architecture, width: int, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
     if shape.rms_norm:
         return nnx.RMSNorm(width, epsilon=shape.norm_epsilon, rngs=rngs)
@@ -36,8 +40,8 @@ def make_norm(shape: Architecture, width: int, rngs: nnx.Rngs) -> nnx.RMSNorm | 
 def rotate(x: Float[Array, "b t h e"], position: Array, frequencies: tuple[float, ...]) -> Array:
     """Turns the pairs (i, i + n) of the first 2n entries, for n frequencies."""
     n = len(frequencies)
-    angle = position[:, :, None, None] * jnp.asarray(frequencies, x.dtype)
-    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    angle = position[:, :, None, None] * jnp.asarray(frequencies, jnp.float32)
+    cos, sin = jnp.cos(angle).astype(x.dtype), jnp.sin(angle).astype(x.dtype)
     first, second, rest = jnp.split(x, (n, 2 * n), axis=-1)
     return jnp.concatenate((first * cos - second * sin, second * cos + first * sin, rest), axis=-1)
 
@@ -55,7 +59,7 @@ class Attention(nnx.Module):
             self.key_norm = make_norm(shape, shape.head_dim, rngs)
 
     @jax.named_scope("attention")
-    def __call__(self, x: Float[Array, "n d"], places: Places, window: Array) -> Array:
+    def __call__(self, x: Float[Array, "n d"], places: Places, window: Array | int) -> Array:
         shape = self.shape
         query, key, value = (
             linear(x).reshape(*places.text.shape, -1, shape.head_dim)
@@ -103,7 +107,7 @@ class Block(nnx.Module):
         self.attention_norm = make_norm(shape, shape.width, rngs)
         self.mlp_norm = make_norm(shape, shape.width, rngs)
 
-    def __call__(self, x: Float[Array, "n d"], places: Places, window: Array) -> Array:
+    def __call__(self, x: Float[Array, "n d"], places: Places, window: Array | int) -> Array:
         """`x` holds the n = b·t tokens of `places`, row after row."""
         if self.residual == "post":
             x = self.attention_norm(x + self.attention(x, places, window))

@@ -23,7 +23,7 @@ from repcap_jax.packing.job import (
     require_interval,
     stop_on_signals,
 )
-from repcap_jax.packing.settings import digest, make_settings, require_cell, require_seed
+from repcap_jax.packing.settings import make_settings, require_cell, require_seed
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -138,7 +138,7 @@ def pack(
     layout.require_memory(4 * k * d, layout.host_memory(), f"Holding {k:,} × {d:,} values", remedy)
     if checkpoint is not None:
         job.team.by_leader(lambda: storage.require_writable(Path(checkpoint), folder=True))
-        name = f"k{k}_d{d}_seed{job.seed}_{digest(settings.as_dict())}.checkpoint"
+        name = f"k{k}_d{d}_seed{job.seed}_{storage.digest(settings.as_dict())}.checkpoint"
         job.checkpoint = Path(checkpoint) / name
     with stop_on_signals(job.stop, enabled=checkpoint is not None):
         outcome = methods.run(job, **custom)

@@ -14,7 +14,8 @@ from repcap_jax.kernels.blocks import read_block, require_matrix
 from repcap_jax.kernels.coherence import coherence
 from repcap_jax.packing import methods
 from repcap_jax.packing.job import Job, Outcome
-from repcap_jax.packing.settings import METHODS, Settings, digest, make_settings
+from repcap_jax.packing.settings import METHODS, Settings, make_settings
+from repcap_jax.storage import digest
 
 
 @dataclasses.dataclass(frozen=True)

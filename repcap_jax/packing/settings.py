@@ -1,8 +1,6 @@
 """What a user asks of a packer, checked once. Nothing here depends on the device."""
 
 import dataclasses
-import hashlib
-import json
 import math
 import numbers
 from typing import Any
@@ -99,8 +97,3 @@ def require_seed(seed: Any) -> int:
     if require_integer("seed", seed, 0) >= 2**32:
         raise InputError(f"seed must be below 2^32, but is {seed}.")
     return int(seed)
-
-
-def digest(value: Any) -> str:
-    """A short, stable name for a JSON value."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]

@@ -20,7 +20,7 @@ import numpy as np
 
 from repcap_jax import storage
 from repcap_jax.errors import InputError, RepcapWarning, StorageError
-from repcap_jax.packing.settings import digest
+from repcap_jax.storage import digest
 
 if sys.platform != "win32":
     import fcntl

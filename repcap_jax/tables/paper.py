@@ -3,9 +3,10 @@
 paper_models.csv holds that table's figures (Alexander Guha, CC BY 4.0).
 """
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from repcap_jax.tables.reader import Column, read_table
 from repcap_jax.theory.capacity import Capacity, model_capacity
@@ -43,16 +44,34 @@ class PaperTable:
         ]
 
 
+class PrintedModel(NamedTuple):
+    name: str
+    repo: str
+    d: int
+    epsilon: float
+    capacity: float | None
+
+
+@functools.cache
+def paper_models() -> tuple[PrintedModel, ...]:
+    """The table as it is printed."""
+    return tuple(
+        PrintedModel(
+            row.texts["model"],
+            row.texts["repo"],
+            int(row.numbers["d"]),
+            float(row.numbers["epsilon"]),
+            float(row.numbers["capacity"]) if "capacity" in row.numbers else None,
+        )
+        for row in read_table(Path(__file__).with_name("paper_models.csv"), _COLUMNS)
+    )
+
+
 def paper_table(*, law: Law | str | None = None) -> PaperTable:
     """The paper's 45 models under `law`, by default its own."""
     return PaperTable(
         tuple(
-            PaperModel(
-                row.texts["model"],
-                row.texts["repo"],
-                float(row.numbers["capacity"]) if "capacity" in row.numbers else None,
-                model_capacity(int(row.numbers["d"]), float(row.numbers["epsilon"]), law=law),
-            )
-            for row in read_table(Path(__file__).with_name("paper_models.csv"), _COLUMNS)
+            PaperModel(m.name, m.repo, m.capacity, model_capacity(m.d, m.epsilon, law=law))
+            for m in paper_models()
         )
     )

@@ -1,0 +1,105 @@
+"""usage: repcap width --d=LIST [flags]
+       repcap width --min=D --max=D [flags]
+
+For each candidate d_model: its capacity, the epsilon that your vocabulary and features would need,
+its heads, its depth within a budget, its measured speed, and the four "pi-constraints".
+
+  repcap width --min=2048 --max=6144 --step=512 --vocab=128000 --features=1e7 --params=8B
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import flags
+
+from repcap_jax.cli import command
+from repcap_jax.cli.capacity import chosen_law
+from repcap_jax.errors import InputError
+from repcap_jax.width.advisor import FILTERS, RANKS, WidthAdvice, advise_widths
+
+_AS_GIVEN = "epsilon tied mlp_ratio gated kv_heads head_dim tensor_parallel experts max_prime"
+_BRIEF = ("d", "factorization_ok", "heads_ok", "rope_ok", "capacity", "heads")
+_IF_KNOWN = ("experts_ok", "meets_need", "epsilon_needed", "layers", "gflops")
+
+
+def define_flags() -> flags.FlagValues:
+    options = command.output_flags()
+    flags.DEFINE_list("d", None, "Widths: numbers, and ranges FIRST:LAST:STEP.", options)
+    for name, default, text in (
+        ("min", None, "In place of --d: the least width."),
+        ("max", None, "The greatest width."),
+        ("step", 64, "Between those, take the multiples of this."),
+        ("kv_heads", None, "Key and value heads. By default, as many as query heads."),
+        ("head_dim", None, "Fixes a head's width."),
+        ("tensor_parallel", 1, "The devices that the heads are shared among."),
+        ("experts", None, "Experts, for the paper's constraint 3."),
+        ("max_prime", 5, "The largest small prime, for its constraint 1."),
+        ("top", None, "Print only so many rows."),
+    ):
+        flags.DEFINE_integer(name, default, text, 1, flag_values=options)
+    flags.DEFINE_float("epsilon", 0.06, "The overlap that capacity allows.", flag_values=options)
+    flags.DEFINE_string("vocab", None, "Tokens, as 128000 or 128k.", options)
+    flags.DEFINE_string("features", None, "Further directions to have room for, as 1e7.", options)
+    flags.DEFINE_string("params", None, "A budget of parameters, as 7e9 or 7B.", options)
+    flags.DEFINE_boolean("tied", False, "The embedding is also the head.", options)
+    flags.DEFINE_float("mlp_ratio", 4, "The MLP's width over d.", flag_values=options)
+    flags.DEFINE_boolean("gated", False, "The MLP has three matrices, as in SwiGLU.", options)
+    flags.DEFINE_string("law", None, "A file from `fit --out`. By default, the paper's.", options)
+    flags.DEFINE_list("require", [], f"Keep widths that pass: {', '.join(FILTERS)}.", options)
+    flags.DEFINE_enum("rank", "d", RANKS, "The order of the rows.", options)
+    flags.DEFINE_boolean("measure", False, "Time a block of each width on this device.", options)
+    return options
+
+
+def run(options: flags.FlagValues, arguments: list[str]) -> int:
+    command.no_arguments(arguments)
+    names = (*_AS_GIVEN.split(), "require", "rank", "measure")
+    chosen = {name: options[name].value for name in names}
+    for name in ("vocab", "features", "params"):
+        chosen[name] = (
+            None if options[name].value is None else command.amount(name, options[name].value)
+        )
+    with command.progress() as progress:
+        law = chosen_law(options.law)
+        advice = advise_widths(_widths(options), law=law, progress=progress, **chosen)
+    rows = advice.rows()
+    known = [key for key in _IF_KNOWN if any(row.get(key) is not None for row in rows)]
+    command.print_rows(rows[: options.top], options, brief=(*_BRIEF, *known))
+    _conclude(advice, options.epsilon)
+    if options.figures and rows:
+        from repcap_jax.report.width_figures import draw_widths
+
+        draw_widths(Path(options.figures), rows, advice.needed)
+    return command.SUCCESS
+
+
+def _widths(options: flags.FlagValues) -> Sequence[int]:
+    low, high, step = options.min, options.max, options.step
+    if options.d and not (low or high):
+        return command.whole_numbers("d", options.d)
+    if options.d or not (low and high):
+        raise InputError("Give --d, or else --min and --max: repcap width --min=2048 --max=4096")
+    if low > high:
+        raise InputError(f"--min={low} is above --max={high}. Swap them.")
+    if not (widths := range(-(-low // step) * step, high + 1, step)):
+        raise InputError(f"No multiple of {step} lies from {low} to {high}. Lower --step.")
+    return widths
+
+
+def _conclude(advice: WidthAdvice, epsilon: float) -> None:
+    rows = advice.rows()
+    if not rows:
+        command.note("note: No width passes --require. Widen the range, or require less.")
+    if any(row["extrapolated"] for row in rows):
+        command.note("note: Some capacities lie outside the range that the law was fitted to.")
+    if advice.needed is None:
+        return
+    need = f"{advice.needed:,} directions at ε = {epsilon:g}"
+    if advice.smallest is None:
+        command.note(f"None of these widths will do. By the law, {need} take d ≥ {advice.least_d}.")
+        return
+    row = next(row for row in rows if row["smallest"])
+    command.note(
+        f"The smallest of these widths with room for {need} is {advice.smallest}. It needs "
+        f"ε ≥ {row['epsilon_needed']:.3f}.\nTrained models near it: {row['nearest_models']}."
+    )

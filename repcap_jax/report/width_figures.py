@@ -1,0 +1,76 @@
+"""Figures of `width`, `rope` and `train`."""
+
+import collections
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+
+from repcap_jax.report import canvas
+from repcap_jax.report.formats import Rows
+
+
+def draw_widths(folder: Path, rows: Rows, needed: int | None) -> None:
+    """Capacity within its proven bracket, and the speed if it was measured."""
+    rows = sorted(rows, key=lambda row: row["d"])
+    widths, timed = [row["d"] for row in rows], "gflops" in rows[0]
+    with canvas.figure(folder, "widths", (9 if timed else 5.5, 3.6)) as figure:
+        panels = figure.subplots(1, 1 + timed, squeeze=False)[0]
+        for key, label in (
+            ("log10_upper_bound", "proven ceiling"),
+            ("log10_constructed", "constructed"),
+            ("log10_capacity", "the law's estimate"),
+        ):
+            panels[0].plot(widths, [row[key] for row in rows], ".-", ms=3, label=label)
+        if needed:
+            panels[0].axhline(np.log10(float(needed)), color="black", ls="--", lw=1, label="needed")
+        panels[0].set(xlabel="d", ylabel=f"log10 of the directions at ε = {rows[0]['epsilon']:g}")
+        panels[0].legend()
+        if timed:
+            panels[1].plot(widths, np.array([row["gflops"] for row in rows], float), "o", ms=4)
+            panels[1].set(xlabel="d", ylabel="GFLOP/s of a block, both ways", ylim=(0, None))
+
+
+def draw_rope(folder: Path, scan: tuple[np.ndarray, np.ndarray], marks: Rows) -> None:
+    with canvas.figure(folder, "rope", (7, 3.6)) as figure:
+        axes = figure.subplots()
+        axes.plot(*scan, lw=0.5)
+        for row in marks:
+            label = f"θ = {row['theta']:.7g}: {row['resolution']:.5f}"
+            axes.plot(row["theta"], row["resolution"], "o", ms=5, label=label)
+        title = f"L = {marks[0]['context']:,}, heads of {marks[0]['head_dim']}"
+        axes.set(xscale="log", xlabel="base θ", ylabel="positional resolution", title=title)
+        figure.legend(handles=axes.get_lines()[1:13], loc="outside right upper")
+
+
+def draw_training(folder: Path, trace: Rows, layers: Rows) -> None:
+    """Means over the seeds, in bands from the least to the greatest."""
+    widths = list(dict.fromkeys(row["d"] for row in trace))
+    panels = (
+        (trace, "step", "validation_loss", "validation loss, nats"),
+        (trace, "step", "epsilon", "ε of the embedding"),
+        (trace, "step", "epsilon_centered", "ε of the embedding, centred"),
+        (layers, "layer", "stable_rank", "stable rank"),
+        (layers, "layer", "gsnr", "gradient signal-to-noise ratio"),
+    )
+    with canvas.figure(folder, "training", (9, 5.2)) as figure:
+        grid = figure.subplots(2, 3).ravel()
+        for axes, (rows, x, y, title) in zip(grid, panels, strict=False):
+            curves: Any = collections.defaultdict(lambda: collections.defaultdict(list))
+            for row in rows:
+                curves[row["d"], row["tied"]][row[x]].append(row[y])
+            for (d, tied), points in curves.items():
+                values = np.array(list(points.values()))
+                color = canvas.COLORS[widths.index(d) % len(canvas.COLORS)]
+                style, label = (".-", "tied") if tied else (".--", "untied")
+                axes.plot(
+                    list(points), values.mean(1), style, color=color, label=f"d = {d}, {label}"
+                )
+                axes.fill_between(
+                    list(points), values.min(1), values.max(1), color=color, alpha=0.2, lw=0
+                )
+            axes.set(xlabel=x, title=title)
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        grid[-1].axis("off")
+        grid[-1].legend(handles=grid[0].get_lines(), loc="center")

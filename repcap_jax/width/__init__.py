@@ -1,0 +1,1 @@
+"""Choosing d_model, and the definitions of Câmara, "π-Constrained Dimensionality"."""

@@ -1,0 +1,222 @@
+"""`advise_widths`: which widths hold a vocabulary and its features, split well, and run fast."""
+
+import dataclasses
+import math
+import numbers
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from repcap_jax.errors import InputError, RepcapWarning, TooLargeError, require_integer
+from repcap_jax.tables.paper import paper_models
+from repcap_jax.theory.bounds import coherence_lower_bound
+from repcap_jax.theory.capacity import capacity, model_class
+from repcap_jax.theory.laws import Law
+from repcap_jax.width import constraints, sizing
+
+LARGEST_WIDTH, MOST_WIDTHS = 2**20, 10_000
+FILTERS = {
+    "need": "meets_need",
+    "layout": "layout_ok",
+    "budget": "layers",
+    **{name: f"{name}_ok" for name in ("factorization", "heads", "experts", "rope")},
+}
+RANKS = ("d", "capacity", "speed")
+
+_CAPACITY_KEYS = ("capacity", "log10_capacity", "log10_constructed", "log10_upper_bound")
+
+Row = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class WidthAdvice:
+    """The result of `advise_widths`. docs/widths.md explains every key of its rows.
+
+    Attributes:
+        needed: The directions for the vocabulary and the features.
+        smallest: The smallest width that passed the filters, has room, and can be built.
+        least_d: The smallest width of all that has room.
+    """
+
+    _rows: tuple[Row, ...] = dataclasses.field(repr=False)
+    needed: int | None
+    smallest: int | None
+    least_d: int | None
+
+    def rows(self) -> list[Row]:
+        return [row | {"smallest": self.needed and row["d"] == self.smallest} for row in self._rows]
+
+
+def advise_widths(
+    widths: Iterable[int],
+    *,
+    epsilon: float = 0.06,
+    vocab: int | None = None,
+    features: int | None = None,
+    tied: bool = False,
+    params: float | None = None,
+    mlp_ratio: float = 4,
+    gated: bool = False,
+    kv_heads: int | None = None,
+    head_dim: int | None = None,
+    tensor_parallel: int = 1,
+    experts: int | None = None,
+    max_prime: int = 5,
+    law: Law | str | None = None,
+    require: Sequence[str] = (),
+    rank: str = "d",
+    measure: bool = False,
+    progress: Callable[[str, float, float], None] | None = None,
+) -> WidthAdvice:
+    """Describes each width. Without `measure`, it does not import JAX.
+
+    Args:
+        widths: The candidates for d_model.
+        epsilon: The overlap at which capacity is counted.
+        vocab: Tokens. They take two directions each, or one if `tied`.
+        features: Further directions to have room for.
+        tied: Whether the embedding is also the head.
+        params: A budget of parameters, which gives each width a depth.
+        mlp_ratio: The MLP's width over d.
+        gated: Whether the MLP has three matrices, as SwiGLU does.
+        kv_heads: Key and value heads. By default, one for each query head.
+        head_dim: Fixes a head's width.
+        tensor_parallel: The devices that the heads are shared among.
+        experts: Turns on the paper's constraint 3.
+        max_prime: The largest "small prime" of its constraint 1.
+        law: Gives the capacity. By default, `full` with the constants of Guha's paper.
+        require: Keep only widths that pass these: `need`, `layout`, `budget`, `factorization`,
+            `heads`, `experts`, `rope`.
+        rank: `d`, `capacity`, or `speed` with `measure`.
+        measure: Time a block of each width that is kept, on this device.
+        progress: Called with a label, the widths timed and the widths in all.
+
+    >>> advise_widths(range(2048, 8193, 512), vocab=128_000, features=10**7).smallest
+    4096
+    """
+    candidates = _checked_widths(widths)
+    counts = {"vocab": vocab, "features": features, "kv_heads": kv_heads, "head_dim": head_dim}
+    for name, count in {**counts, "tensor_parallel": tensor_parallel}.items():
+        if count is not None:
+            require_integer(name, count, 0 if name == "features" else 1)
+    require_integer("max_prime", max_prime, 3)
+    require_integer("experts", 2 if experts is None else experts, 2)
+    for name, size in (("mlp_ratio", mlp_ratio), ("params", 1 if params is None else params)):
+        if not (isinstance(size, numbers.Real) and 0 < float(size) < 1e18):
+            raise InputError(f"{name} must be a positive number under 1e18, but is {size!r}.")
+    needed = max((2 - tied) * (vocab or 0) + (features or 0), 2) if vocab or features else None
+    lacking = {"need": needed is None, "budget": params is None, "experts": experts is None}
+    _check_selection(require, rank, measure, lacking)
+    if params and vocab is None:
+        message = "With no vocabulary given, the budget pays for no embeddings."
+        warnings.warn(message, RepcapWarning, stacklevel=2)
+
+    rows, shapes = [], {}
+    for d in candidates:
+        row = {"d": d, **_constraints(d, max_prime, experts, head_dim)}
+        row |= _room(d, epsilon, needed, law)
+        heads = sizing.choose_heads(d, head_dim, kv_heads, tensor_parallel)
+        row |= {"layout_ok": bool(heads), "heads": heads, "head_dim": heads and d // heads}
+        row |= {"layers": None, "params": None}
+        if heads:
+            shape = sizing.decoder(d, heads, mlp_ratio=mlp_ratio, gated=gated, kv_heads=kv_heads)
+            shapes[d] = shape
+            if params:
+                row["layers"] = sizing.depth_within(shape, params, vocab or 0, tied)
+                deep = dataclasses.replace(shape, layers=row["layers"])
+                row["params"] = sizing.parameters(deep, vocab or 0, tied) if deep.layers else None
+        rows.append(row)
+    if params and shapes and not any(row["layers"] for row in rows):
+        least = min(sizing.parameters(shape, vocab or 0, tied) for shape in shapes.values())
+        raise InputError(
+            f"A budget of {params:,.0f} parameters pays for no layer at any of these widths: one "
+            f"layer with its embeddings takes {least:,}. Raise it, or try narrower widths."
+        )
+    rows = [row for row in rows if all(row[FILTERS[name]] for name in require)]
+    if measure:
+        _measure(rows, shapes, progress)
+    enough = [r["d"] for r in rows if r["meets_need"] and r["layout_ok"] and r["layers"] != 0]
+    least_d = capacity(k=needed, epsilon=epsilon, law=law).d if needed else None
+    return WidthAdvice(_ranked(rows, rank), needed, min(enough, default=None), least_d)
+
+
+def _checked_widths(widths: Iterable[int]) -> list[int]:
+    candidates: dict[int, None] = {}
+    for d in widths:
+        candidates[require_integer("Each width", d, 1)] = None
+        if d > LARGEST_WIDTH or len(candidates) > MOST_WIDTHS:
+            raise InputError(f"Give at most {MOST_WIDTHS:,} widths, of at most {LARGEST_WIDTH:,}.")
+    if not candidates:
+        raise InputError("There is no width to look at. Give at least one.")
+    return sorted(candidates)
+
+
+def _check_selection(
+    require: Sequence[str], rank: str, measure: bool, lacking: dict[str, bool]
+) -> None:
+    sources = {"need": "vocab or features", "budget": "params", "experts": "experts"}
+    for name in require:
+        if name not in FILTERS:
+            raise InputError(f"{name!r} cannot be required. Choose from {', '.join(FILTERS)}.")
+        if lacking.get(name):
+            raise InputError(f"To require {name}, give {sources[name]} too.")
+    if rank not in RANKS:
+        raise InputError(f"There is no rank {rank!r}. Choose from {', '.join(RANKS)}.")
+    if rank == "speed" and not measure:
+        raise InputError("A rank by speed rests on timings. Turn on measure.")
+
+
+def _constraints(d: int, max_prime: int, experts: int | None, head_dim: int | None) -> Row:
+    faults = {
+        "factorization": constraints.factorization_fault(d, max_prime),
+        "heads": constraints.heads_fault(d),
+        "experts": constraints.experts_fault(d, experts) if experts else None,
+        "rope": constraints.rope_fault(d, head_dim),
+    }
+    row: Row = {"factorization": constraints.written(constraints.factorize(d))}
+    row |= {f"{name}_ok": fault is None for name, fault in faults.items()}
+    row["experts_ok"] = row["experts_ok"] if experts else None
+    row["reasons"] = "; ".join(fault for fault in faults.values() if fault) or None
+    return row | {"head_counts": " ".join(map(str, constraints.head_counts(d))) or None}
+
+
+def _room(d: int, epsilon: float, needed: int | None, law: Law | str | None) -> Row:
+    room = capacity(d=d, epsilon=epsilon, law=law).rows()[0]
+    row = {key: room[key] for key in ("epsilon", *_CAPACITY_KEYS, "extrapolated", "exceeds_bound")}
+    low = [model for model in paper_models() if model_class(model.epsilon) == "low"]
+    nearest = sorted(low, key=lambda model: abs(math.log(model.d / d)))[:3]
+    return row | {
+        "meets_need": needed and room["log10_capacity"] >= math.log10(needed) - 1e-9,
+        "epsilon_needed": needed and capacity(k=needed, d=d, law=law).epsilon,
+        "epsilon_floor": needed and coherence_lower_bound(needed, d),
+        "nearest_models": "; ".join(f"{m.name} (d={m.d}, ε={m.epsilon:.3f})" for m in nearest),
+    }
+
+
+def _measure(rows: list[Row], shapes: dict[int, Any], progress: Any) -> None:
+    from repcap_jax.width import speed
+
+    for done, row in enumerate(rows):
+        row |= dict.fromkeys(("gflops", "block_tokens_per_second", "tokens_per_second"))
+        if progress:
+            progress(f"timing d = {row['d']}", done, len(rows))
+        if row["d"] not in shapes:
+            continue
+        shape = dataclasses.replace(shapes[row["d"]], context=speed.timing_batch()[1])
+        try:
+            rate = speed.block_tokens_per_second(shape)
+        except TooLargeError as error:
+            warnings.warn(str(error), RepcapWarning, stacklevel=3)
+            continue
+        row["gflops"] = rate * sizing.training_flop(shape) / 1e9
+        row["block_tokens_per_second"] = rate
+        row["tokens_per_second"] = rate / row["layers"] if row["layers"] else None
+
+
+def _ranked(rows: list[Row], rank: str) -> tuple[Row, ...]:
+    """Only capacity and measured speed order the widths; the paper's constraints never do."""
+    if rank == "capacity":
+        rows.sort(key=lambda row: -row["log10_capacity"])
+    elif rank == "speed":
+        rows.sort(key=lambda row: (row["meets_need"] is False, -(row["gflops"] or 0)))
+    return tuple(rows)

@@ -1,0 +1,65 @@
+"""How fast this device trains a block."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from repcap_jax.kernels import devices
+from repcap_jax.models.architecture import Architecture
+from repcap_jax.models.transformer import Block, one_text_a_row
+from repcap_jax.width.sizing import layer_parameters
+
+_LEAST_SECONDS, _LEAST_CALLS = 0.3, 3
+
+
+def _median_seconds(call: Callable[[], Any]) -> float:
+    jax.block_until_ready(call())  # compiles
+    times: list[float] = []
+    while len(times) < _LEAST_CALLS or sum(times) < _LEAST_SECONDS:
+        began = time.perf_counter()
+        jax.block_until_ready(call())
+        times.append(time.perf_counter() - began)
+    return float(np.median(times))
+
+
+def timing_batch() -> tuple[int, int]:
+    """Rows, and tokens in a row: enough to keep the device busy."""
+    return (2, 128) if jax.default_backend() == "cpu" else (8, 1024)
+
+
+def block_tokens_per_second(shape: Architecture) -> float:
+    """Forward and backward through one block: float32 on a CPU, and bfloat16 elsewhere."""
+    device, (rows, length) = jax.local_devices()[0], timing_batch()
+    dtype = jnp.float32 if device.platform == "cpu" else jnp.bfloat16
+    kept = 12 * shape.width + 4 * shape.mlp_width + 4 * shape.heads * length
+    devices.require_memory(
+        jnp.dtype(dtype).itemsize * (3 * layer_parameters(shape) + rows * length * kept),
+        devices.device_memory([device]),
+        f"Timing a block of width {shape.width:,}",
+        "Measure narrower widths.",
+    )
+    graph, blank = nnx.split(nnx.eval_shape(lambda: Block(shape, nnx.Rngs(0))))
+    # An accelerator runs faster on constants than on real data, so the values are random.
+    noise = np.random.default_rng(0).standard_normal(65_537).astype(dtype)
+    state = jax.tree.map(lambda x: jnp.asarray(np.resize(noise, x.shape)) / shape.width**0.5, blank)
+    x = jnp.asarray(np.resize(noise, (rows * length, shape.width)))
+
+    def loss(state: Any, x: Array) -> Array:
+        out = nnx.merge(graph, state)(x, one_text_a_row(rows, length), length)
+        return jnp.sum(out * out)
+
+    both_ways = jax.jit(jax.grad(loss, argnums=(0, 1)))
+    return rows * length / _median_seconds(lambda: both_ways(state, x))
+
+
+def gemm_rate() -> float:
+    """FLOP/s of a large float32 product at JAX's default precision, as training uses."""
+    n = 2048 if jax.default_backend() == "cpu" else 8192
+    square, product = jax.random.normal(jax.random.key(0), (n, n)), jax.jit(jnp.matmul)
+    return 2 * n**3 / _median_seconds(lambda: product(square, square))
