@@ -4,6 +4,7 @@ A command's module has a docstring (its help), `define_flags()` and `run(options
 """
 
 import contextlib
+import os
 import re
 import shutil
 import sys
@@ -14,11 +15,11 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from absl import flags
 
-from repcap_jax.errors import InputError, Interrupted, RepcapError, RepcapWarning
+from repcap_jax.errors import InputError, Interrupted, RepcapError, RepcapWarning, StorageError
 from repcap_jax.report import formats, text
 from repcap_jax.storage import require_writable
 
@@ -117,8 +118,26 @@ def amount(name: str, text: str) -> int:
 
 def note(message: str) -> None:
     """Writes to stderr. Control characters other than line breaks are escaped."""
-    sys.stderr.write("".join(text.printable(line) + "\n" for line in message.split("\n")))
-    sys.stderr.flush()
+    try:
+        sys.stderr.write("".join(text.printable(line) + "\n" for line in message.split("\n")))
+        sys.stderr.flush()
+    except OSError:  # a closed pipe or a full log must not cost the work
+        _discard(sys.stderr)
+
+
+def _discard(stream: TextIO) -> None:
+    """Sends a broken stream nowhere, so that flushing it at exit leaves the status alone."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _write(output: str) -> None:
+    try:
+        sys.stdout.write(output)
+        sys.stdout.flush()
+    except OSError as error:
+        _discard(sys.stdout)
+        if not isinstance(error, BrokenPipeError):  # then the reader, such as `head`, has enough
+            raise StorageError(f"Cannot print: {error.strerror}. Free some space.") from error
 
 
 def print_rows(rows: formats.Rows, options: flags.FlagValues, *, brief: Sequence[str] = ()) -> None:
@@ -126,9 +145,9 @@ def print_rows(rows: formats.Rows, options: flags.FlagValues, *, brief: Sequence
     width = shutil.get_terminal_size((120, 24)).columns
     style: dict[str, Any] = {"brief": brief, "width": width}
     try:
-        sys.stdout.write(formats.render(rows, options.format, columns=options.columns, **style))
+        _write(formats.render(rows, options.format, columns=options.columns, **style))
     except InputError:  # a mistyped column must not cost the result
-        sys.stdout.write(formats.render(rows, options.format, **style))
+        _write(formats.render(rows, options.format, **style))
         raise
 
 

@@ -51,6 +51,9 @@ def run(options: flags.FlagValues, arguments: list[str]) -> int:
     for name, allowed in (("pool", _POOLS), ("compare", _SWITCHES)):
         if not set(options[name].value) <= set(allowed) or not options.pool:
             raise InputError(f"--{name} chooses from {', '.join(allowed)}.")
+    for name in ("data", "pool", "skip_first_token", "revision", "subfolder"):
+        if options[name].present and all(source.lower().endswith(".npz") for source in arguments):
+            raise InputError(f"--{name} applies to a model, and an .npz holds vectors. Drop it.")
     analyses = _analyses(options)
     runs: list[Run] = []
     failures = []

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -53,12 +54,15 @@ def _keep_compiled_programs() -> None:
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 
 
+def _leave(*_: object) -> None:
+    command.note("interrupted")
+    os._exit(command.INTERRUPTED)
+
+
 def main() -> None:
     _keep_compiled_programs()
-    try:
-        status = run(sys.argv[1:])
-        sys.stdout.flush()
-    except BrokenPipeError:  # the reader, such as `head`, has what it wants
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = command.SUCCESS
-    sys.exit(status)
+    if sys.argv[1:2] in (["pack"], ["sweep"]):
+        # A scheduler's signal may come before there is anything to save. It must still requeue.
+        for name in {"SIGTERM", "SIGUSR1"}.intersection(dir(signal)):
+            signal.signal(getattr(signal, name), _leave)
+    sys.exit(run(sys.argv[1:]))

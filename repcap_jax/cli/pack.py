@@ -8,7 +8,6 @@ from pathlib import Path
 
 from absl import flags
 
-from repcap_jax import storage
 from repcap_jax.cli import cluster, command, packing_flags
 from repcap_jax.errors import InputError
 from repcap_jax.packing.settings import make_settings, require_cell
@@ -35,18 +34,15 @@ def run(options: flags.FlagValues, arguments: list[str]) -> int:
         raise InputError(f"--out must name a .npy file, not {options.out!r}.")
     writes = cluster.join(options)
 
-    import numpy as np
-
     from repcap_jax.packing.pack import pack
 
-    if out and writes:
-        storage.require_writable(out)
     with command.progress(shown=writes) as progress:
         packing = pack(
             options.k,
             options.d,
             seed=options.seed,
             devices=options.devices,
+            out=out,
             checkpoint=out.parent if out else None,
             checkpoint_seconds=options.checkpoint_seconds,
             progress=progress,
@@ -54,12 +50,7 @@ def run(options: flags.FlagValues, arguments: list[str]) -> int:
         )
     if not writes:
         return command.SUCCESS
-    try:
-        if out:
-            with storage.atomic_write(out) as file:
-                np.save(file, packing.vectors)
-    finally:
-        command.print_rows(packing.rows(), options, brief=packing_flags.BRIEF)
+    command.print_rows(packing.rows(), options, brief=packing_flags.BRIEF)
     if options.target and packing.epsilon > options.target:
         proven = " No packing can meet it." if options.target < packing.lower_bound else ""
         command.note(f"note: The target {options.target:g} was not met.{proven}")

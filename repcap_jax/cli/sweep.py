@@ -54,7 +54,8 @@ def run(options: flags.FlagValues, arguments: list[str]) -> int:
 
     if options.dry_run:
         tasks, devices = list_tasks(cells, seeds, shard, settings), select_devices(options.devices)
-        rows = forecast(tasks, settings, devices, Path(options.out) if options.out else None)
+        out = Path(options.out) if options.out else None
+        rows = forecast(tasks, settings, devices, out, keep_vectors=options.keep_vectors)
         if writes:
             _show_forecast(rows, len(devices), options)
         return command.SUCCESS

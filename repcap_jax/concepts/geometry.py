@@ -152,6 +152,8 @@ def _correlation(scores: np.ndarray, lengths: np.ndarray) -> float:
 
 def _checked_vectors(vectors: Any, labels: Sequence[Any], lengths: Any) -> np.ndarray:
     stack = np.asarray(vectors)
+    if stack.dtype.type is np.void:  # what np.savez makes of bfloat16, and of other types too
+        raise InputError(f"vectors have the raw type {stack.dtype}. Save them as float32.")
     if stack.ndim not in (2, 3) or 0 in stack.shape or stack.dtype.kind not in "fiuV":
         raise InputError(
             f"vectors must be real numbers, [points, d] or [layers, points, d], but are "

@@ -20,7 +20,7 @@ ROWS, SHARED = PartitionSpec(AXIS), PartitionSpec()
 
 Devices = int | Sequence[Any] | None
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def select_devices(devices: Devices = None) -> tuple[Any, ...]:
@@ -45,11 +45,16 @@ def select_devices(devices: Devices = None) -> tuple[Any, ...]:
 
 
 def host_memory() -> int:
-    """The machine's memory in bytes, or its container's limit if that is less."""
+    """The machine's memory in bytes, or the limit of its container or batch job if that is less."""
     limits = [psutil.virtual_memory().total]
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
+    entries = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
+    for _, controllers, group in (entry.split(":", 2) for entry in entries):
+        if controllers in ("", "memory"):  # version 2, and version 1
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            inner = Path(group.lstrip("/"))
+            for folder in (inner, *inner.parents):
+                with contextlib.suppress(OSError, ValueError):
+                    limits.append(int((_CGROUP_ROOT / controllers / folder / name).read_text()))
     return min(limits)
 
 

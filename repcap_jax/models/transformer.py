@@ -11,6 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from repcap_jax.models.architecture import Architecture
 
+_LONG, _QUERIES = 1024, 256
+
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
@@ -74,13 +76,24 @@ class Attention(nnx.Module):
         key -= jax.vmap(lambda keys, index: keys[index])(key, first)
         key, value = (jnp.repeat(y, shape.heads // shape.kv_heads, axis=2) for y in (key, value))
 
-        visible = places.text[:, :, None] == places.text[:, None, :]
-        if shape.causal:
-            behind = places.position[:, :, None] - places.position[:, None, :]
-            visible &= (behind >= 0) & (behind < window)
-        scores = jnp.einsum("bthe,bshe->bhts", query * shape.head_dim**-0.5, key)
-        weights = jax.nn.softmax(jnp.where(visible[:, None], scores, -jnp.inf))
-        return self.out(jnp.einsum("bhts,bshe->bthe", weights, value).reshape(len(x), -1))
+        def attend(query: Array, asking: Places) -> Array:
+            visible = asking.text[:, :, None] == places.text[:, None, :]
+            if shape.causal:
+                behind = asking.position[:, :, None] - places.position[:, None, :]
+                visible &= (behind >= 0) & (behind < window)
+            scores = jnp.einsum("bthe,bshe->bhts", query * shape.head_dim**-0.5, key)
+            weights = jax.nn.softmax(jnp.where(visible[:, None], scores, -jnp.inf))
+            return jnp.einsum("bhts,bshe->bthe", weights, value)
+
+        rows, length = places.text.shape
+        if length <= _LONG or length % _QUERIES:
+            return self.out(attend(query, places).reshape(len(x), -1))
+        # A long row takes its queries in turn, so that no length × length scores are held.
+        parts = jax.tree.map(
+            lambda y: y.reshape(rows, -1, _QUERIES, *y.shape[2:]).swapaxes(0, 1), (query, places)
+        )
+        mixed = jax.lax.map(lambda part: attend(*part), parts).swapaxes(0, 1)
+        return self.out(mixed.reshape(len(x), -1))
 
 
 class FeedForward(nnx.Module):

@@ -35,7 +35,12 @@ def _seconds_per_pair(d: int, device: Any) -> tuple[float, float]:
 
 
 def forecast(
-    tasks: Sequence[Task], settings: Settings, devices: tuple[Any, ...], out: Path | None
+    tasks: Sequence[Task],
+    settings: Settings,
+    devices: tuple[Any, ...],
+    out: Path | None,
+    *,
+    keep_vectors: bool,
 ) -> list[dict[str, Any]]:
     """A row for each task. Its time is for all its steps in float32, from two timed kernels."""
     memory, method = agreed_memory(devices), settings.method
@@ -43,7 +48,12 @@ def forecast(
     (narrow, _), (wide, compilation) = (_seconds_per_pair(d, local) for d in (_NARROW, _WIDE))
     per_column = max(wide - narrow, wide / 2) / (_WIDE - _NARROW)
     shelf = Shelf(out, settings.as_dict()) if out else None
-    done = Team.of(devices).by_leader(lambda: {t for t in tasks if shelf and shelf.read(t)})
+
+    def finished(task: Task) -> bool:
+        record = shelf.read(task) if shelf else None
+        return record is not None and (record.vectors is not None or not keep_vectors)
+
+    done = Team.of(devices).by_leader(lambda: set(filter(finished, tasks)))
 
     def row(task: Task) -> dict[str, Any]:
         k, d, seed = task

@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import multihost_utils
 from jaxtyping import Array
 
-from repcap_jax.errors import RepcapError
+from repcap_jax.errors import InputError, RepcapError
 from repcap_jax.kernels.devices import SHARED
 
 T = TypeVar("T")
@@ -47,6 +47,13 @@ class Team:
         room = 1 << int(max(*sizes, 256) - 1).bit_length()  # few shapes, so few compilations
         padded = multihost_utils.process_allgather(np.pad(data, (0, room - len(data))))
         return [pickle.loads(row[:size].tobytes()) for row, size in zip(padded, sizes, strict=True)]
+
+    def require_same(self, job: Any) -> None:
+        if len({repr(theirs) for theirs in self.gather(job)}) > 1:
+            raise InputError(
+                "The joined processes were given different cells, shards or settings. Give all the "
+                "same command, or let each work alone with --nodistributed."
+            )
 
     def by_leader(self, action: Callable[[], T]) -> T:
         """Runs `action` on the leader alone. All get its result, or its error."""

@@ -104,8 +104,6 @@ class Job:
         now = time.monotonic()
         views = self.team.gather((self.stop.is_set(), now - self._paused, now - self._saved))
         stopping, (_, elapsed, unsaved) = any(view[0] for view in views), views[0]
-        if self.progress:
-            self.progress(f"k = {self.k}, d = {self.d}", done, total)
         kept = False
         if save and self.checkpoint and (stopping or unsaved >= self.checkpoint_seconds):
             try:
@@ -114,6 +112,8 @@ class Job:
             except StorageError as error:
                 warnings.warn(f"No checkpoint was saved. {error}", RepcapWarning, stacklevel=2)
             self._saved = time.monotonic()
+        if self.progress:
+            self.progress(f"k = {self.k}, d = {self.d}", done, total)
         if stopping:
             state = "Its state is saved: run the same again to continue." if kept else ""
             raise Interrupted(f"k = {self.k}, d = {self.d} stopped on request. {state}".strip())

@@ -77,6 +77,7 @@ def pack(
     start: Any = None,
     penalty: Callable[[Array], Array] | None = None,
     devices: layout.Devices = None,
+    out: str | os.PathLike[str] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     progress: Progress | None = None,
@@ -102,6 +103,7 @@ def pack(
         penalty: For `descent`, a JAX function of one cosine. Its sum over pairs is minimised in
             place of the p-norm.
         devices: How many devices to use, or which. By default, all.
+        out: A .npy file for the vectors. A checkpoint is kept until they are written.
         checkpoint: A folder. The run saves its state there on a timer and on SIGTERM, SIGUSR1 or
             Ctrl-C, after which it raises `Interrupted`. The same call resumes.
         checkpoint_seconds: The timer's period.
@@ -136,15 +138,25 @@ def pack(
     job.checkpoint_seconds = require_interval(checkpoint_seconds)
     remedy = "Choose a smaller k or d, or run `sweep`, which need not keep them."
     layout.require_memory(4 * k * d, layout.host_memory(), f"Holding {k:,} × {d:,} values", remedy)
+    job.team.require_same((k, d, job.seed, settings, out is None, checkpoint is None))
+    if out is not None:
+        job.team.by_leader(lambda: storage.require_writable(Path(out)))
     if checkpoint is not None:
         job.team.by_leader(lambda: storage.require_writable(Path(checkpoint), folder=True))
         name = f"k{k}_d{d}_seed{job.seed}_{storage.digest(settings.as_dict())}.checkpoint"
         job.checkpoint = Path(checkpoint) / name
     with stop_on_signals(job.stop, enabled=checkpoint is not None):
         outcome = methods.run(job, **custom)
-    vectors = rows_on_host(outcome.rows, k)
+        vectors = rows_on_host(outcome.rows, k)
+        if out is not None:
+            job.team.by_leader(lambda: _save(Path(out), vectors))
     job.discard_checkpoint()
     return Packing(vectors, outcome.trace, **methods.describe(job, outcome))
+
+
+def _save(path: Path, vectors: np.ndarray) -> None:
+    with storage.atomic_write(path) as file:
+        np.save(file, vectors)
 
 
 def _checked_start(start: Any, k: int, d: int) -> np.ndarray:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from repcap_jax.errors import InputError
 from repcap_jax.kernels.blocks import read_block, require_matrix
 from repcap_jax.kernels.coherence import coherence
 from repcap_jax.packing import methods
+from repcap_jax.packing.fingerprint import fingerprint
 from repcap_jax.packing.job import Job, Outcome
 from repcap_jax.packing.settings import METHODS, Settings, make_settings
 from repcap_jax.storage import digest
@@ -44,36 +44,12 @@ def choose_packer(packer: Any, label: str | None, options: dict[str, Any]) -> Pa
     if label is None:
         name = getattr(getattr(packer, "func", packer), "__name__", "")
         name = name if name.isidentifier() and name not in METHODS else "custom"
-        identity = {"method": name, "code": digest(_fingerprint(packer))}
+        identity = {"method": name, "code": digest(fingerprint(packer))}
     elif isinstance(label, str) and label and label not in METHODS:
         identity = {"method": label}
     else:
         raise InputError(f"label must be a name other than {', '.join(METHODS)}, not {label!r}.")
     return Packer(Settings(identity["method"]), identity, functools.partial(_run_custom, packer))
-
-
-def _fingerprint(value: Any, depth: int = 6) -> Any:
-    """A function's code and the constants bound to it, so that two lambdas are never mixed."""
-    parts: Any = ()
-    if value is None or isinstance(value, str | int | float | np.generic):
-        return repr(value)
-    if isinstance(value, functools.partial):
-        parts = (value.func, value.args, tuple(sorted(value.keywords.items())))
-    elif isinstance(value, types.FunctionType):
-        bound = tuple(inspect.getclosurevars(value).nonlocals.values())
-        parts = (
-            value.__code__,
-            value.__defaults__,
-            tuple((value.__kwdefaults__ or {}).items()),
-            bound,
-        )
-    elif isinstance(value, types.CodeType):
-        parts = (value.co_code.hex(), value.co_names, value.co_consts)
-    elif isinstance(value, tuple):
-        parts = value
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        parts = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
-    return [type(value).__qualname__, *(_fingerprint(part, depth - 1) for part in parts if depth)]
 
 
 def _takes_seed(packer: Callable[..., Any]) -> bool:

@@ -52,6 +52,7 @@ class Scheduler:
 
     def run(self, tasks: Sequence[Task]) -> None:
         """Returns once every task has a record or a failure, here or from another job."""
+        self.team.require_same((tasks, self.packer.identity, self.keep_vectors, not self.shelf))
         pending = self.team.by_leader(lambda: [task for task in tasks if not self._found(task)])
         self._shares = dict.fromkeys(pending, 0.0)
         while pending:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from repcap_jax import storage
+from repcap_jax.errors import InputError
 from repcap_jax.kernels import devices as layout
 from repcap_jax.packing.grid import list_tasks
 from repcap_jax.packing.job import CHECKPOINT_SECONDS, Progress, require_interval, stop_on_signals
@@ -39,7 +40,7 @@ def sweep(
         packer: Your own `packer(k, d)`, which returns [k, d] vectors or a `Packing`. It also gets
             `seed=` if it takes one. ε is measured from its vectors.
         label: Its name in the `method` column and in the folder. Without one, it goes by the
-            function's name, and its cells are redone when its code or bound constants change.
+            function's name, and its cells are redone when its code or its values change.
         seeds: One seed, or several.
         keep_vectors: Keep each cell's vectors, for `.vectors(k, d)`.
         shard: (I, N) does share I, from 0, of N shares of equal cost.
@@ -52,6 +53,8 @@ def sweep(
     >>> [round(row["epsilon"], 2) for row in sweep([(3, 2), (4, 8)]).rows()]
     [0.5, 0.0]
     """
+    if "seed" in options:
+        raise InputError("sweep has no option seed. Write seeds=, which takes one or several.")
     chosen = choose_packer(packer, label, options)
     tasks = list_tasks(cells, seeds, shard, chosen.settings)
     scheduler = Scheduler(

@@ -47,7 +47,7 @@ def experts_fault(d: int, experts: int) -> str | None:
 
 
 def rope_fault(d: int, head_dim: int | None) -> str | None:
-    """Constraint 4: a head's width is a multiple of 16, for this `head_dim` or for some valid one."""
+    """Constraint 4: a head's width is a multiple of 16, for `head_dim` or for some valid head."""
     if head_dim is None:
         fits = any(d // h % 16 == 0 for h in head_counts(d))
         return None if fits else "no valid head's width is a multiple of 16"

@@ -66,6 +66,15 @@ def test_signals_kills_shards_and_two_jobs_all_end_in_the_same_results(expected,
         assert dense_coherence(vectors) == pytest.approx(epsilon, abs=1e-6)
 
 
+def test_a_closed_log_leaves_the_exit_status_alone(tmp_path):
+    process = start_repcap(*GRID, f"--out={tmp_path}", EAGER)
+    process.stderr.close()
+    wait_for(lambda: any(tmp_path.glob("*/*.checkpoint/run0.npz")), process)
+    process.send_signal(signal.SIGINT)
+    with process.stdout:
+        assert process.wait(200) == 75
+
+
 def join(folders, *line):
     """Two processes, each with a folder of its own, as on hosts with no shared file system."""
     with socket.socket() as probe:
@@ -73,7 +82,14 @@ def join(folders, *line):
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     shared = (*line, f"--coordinator={address}", "--num_processes=2")
     return [
-        start("-c", ON_LOOPBACK, *shared, f"--process_id={rank}", f"--out={folder}", devices=2)
+        start(
+            "-c",
+            ON_LOOPBACK,
+            *(a.format(rank) for a in shared),
+            f"--process_id={rank}",
+            f"--out={folder}",
+            devices=2,
+        )
         for rank, folder in enumerate(folders)
     ]
 
@@ -106,3 +122,6 @@ def test_two_processes_share_a_sweep_and_one_writes(expected, tmp_path):
 
     (out, _), _ = map(finish, join(folders, *GRID))
     assert results(out) == expected
+
+    for process in join(folders, *GRID, "--shard={}/2"):
+        assert "--nodistributed" in finish(process, status=2)[1]

@@ -175,6 +175,7 @@ def test_constant_and_repeated_points():
         ({"points": 5}, "need 6 points"),
         ({"labels": ["a"] * 20}, "needs two"),
         ({"labels": ["a", "b"]}, "one for each point"),
+        ({"vectors": np.zeros((20, 3), "V2")}, "float32"),
         ({"vectors": np.ones(20)}, r"\[points, d\]"),
         ({"vectors": np.where(np.eye(20), np.nan, 1)}, "NaN"),
     ],

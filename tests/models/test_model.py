@@ -38,6 +38,13 @@ def test_texts_that_share_a_row_do_not_see_each_other_and_a_block_compiles_once(
     np.testing.assert_allclose(together, alone, atol=1e-5)
 
 
+def test_a_long_text_takes_its_queries_in_turn(tmp_path):
+    write_llama(tmp_path, max_position_embeddings=4096)
+    model, ids = Model(tmp_path), np.random.default_rng(0).integers(2, 28, 1100).tolist()
+    long, short = (np.stack(list(model.states([ids[:n]]))) for n in (1100, 600))
+    np.testing.assert_allclose(long[:, :600], short, atol=1e-4)
+
+
 def test_poolings(tmp_path):
     table = write_llama(tmp_path)["model.embed_tokens.weight"]
     rows = [table[[WORDS.index(word) for word in text.split()]] for text in TEXTS]

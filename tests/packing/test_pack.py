@@ -228,6 +228,16 @@ def test_a_checkpoint_resumes_with_a_shorter_history(saved, whole, tmp_path, mon
     assert resumed.epsilon == pytest.approx(whole.epsilon, rel=0.03)
 
 
+def test_a_checkpoint_outlives_a_failed_write(saved, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(np, "save", full)
+    with pytest.raises(StorageError, match="No space"):
+        pack(*CELL, checkpoint=tmp_path, out=tmp_path / "v.npy")
+    assert saved.exists()
+
+
 def test_a_damaged_checkpoint_is_not_used(saved, whole, tmp_path):
     data = bytearray(saved.read_bytes())
     data[1000] ^= 1

@@ -5,11 +5,13 @@ import os
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 
 from repcap_jax import InputError, Interrupted, RepcapWarning, load_sweep, pack, sweep
 from repcap_jax.errors import StorageError
 from repcap_jax.packing import plan, store
+from repcap_jax.packing.fingerprint import fingerprint
 from repcap_jax.packing.grid import list_tasks
 from repcap_jax.packing.settings import make_settings
 from tests.dense import dense_coherence, gaussian
@@ -214,3 +216,27 @@ def test_bad_input_writes_nothing(cells, options, cause, tmp_path):
     with pytest.raises(InputError, match=cause):
         sweep(cells, tmp_path / "new", **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_unlabelled_packers_differ_by_the_values_that_they_use():
+    class Scaled:
+        def __init__(self, shift):
+            self.shift = shift
+
+        def __call__(self, k, d):
+            return gaussian(k, d) + self.shift
+
+    def from_closure(value):
+        return lambda k, d: gaussian(k, d) + value["shift"]
+
+    makers = [
+        lambda n: functools.partial(pack, powers=[4, n]),
+        lambda n: functools.partial(pack, optimizer=optax.adam(1 / n)),
+        lambda n: functools.partial(pack, start=np.full((2, 2), n)),
+        lambda n: from_closure({"shift": n}),
+        lambda n: eval("lambda k, d: SHIFT", {"SHIFT": n, "__name__": "script"}),
+        Scaled,
+        lambda n: Scaled(n).__call__,
+    ]
+    for make in makers:
+        assert fingerprint(make(8)) == fingerprint(make(8)) != fingerprint(make(16))

@@ -1,0 +1,20 @@
+import pytest
+
+from repcap_jax.kernels import devices
+
+
+@pytest.mark.parametrize(
+    ("entry", "file"),
+    [
+        ("0::/job_7/step_0", "job_7/memory.max"),
+        ("4:memory:/job_7/step_0", "memory/job_7/memory.limit_in_bytes"),
+    ],
+)
+def test_a_batch_jobs_memory_limit_counts(entry, file, tmp_path, monkeypatch):
+    (tmp_path / "cgroup").write_text(f"3:cpu:/job_7\n{entry}\n")
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text("123456\n")
+    (tmp_path / "memory.max").write_text("max\n")
+    monkeypatch.setattr(devices, "_OWN_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(devices, "_CGROUP_ROOT", tmp_path)
+    assert devices.host_memory() == 123456
