@@ -19,17 +19,14 @@ from benchmarks import timing
 from repcap_jax.cli import command
 from repcap_jax.embeddings.matrix import open_matrix
 from repcap_jax.embeddings.similarity import similarity
-from repcap_jax.errors import InputError
 
 Row = dict[str, Any]
 
-_PARTS = ("pass", "epsilon", "memory")
 _SIMILARITY = "from repcap_jax.embeddings.similarity import similarity; similarity({!r})"
 
 
 def define_flags() -> flags.FlagValues:
-    options = command.output_flags(figures=False)
-    flags.DEFINE_list("parts", list(_PARTS), "What to measure.", options)
+    options = timing.part_flags(PARTS)
     flags.DEFINE_string("model", "openai-community/gpt2", "The source for `pass`.", options)
     flags.DEFINE_string("large", "FacebookAI/xlm-roberta-base", "That for the others.", options)
     flags.DEFINE_integer("repeats", 3, "Timed calls of each side.", 1, flag_values=options)
@@ -106,16 +103,15 @@ def memory(source: str) -> list[Row]:
     return [*rows, _row("bytes for each further entry of V·d", growth)]
 
 
+PARTS: dict[str, timing.Part] = {
+    "pass": lambda options: full_pass(options.model, options.repeats),
+    "epsilon": lambda options: epsilon(options.large),
+    "memory": lambda options: memory(options.large),
+}
+
+
 def run(options: flags.FlagValues, arguments: list[str]) -> int:
-    command.no_arguments(arguments)
-    if not set(options.parts) <= set(_PARTS):
-        raise InputError(f"--parts takes some of {', '.join(_PARTS)}, but is {options.parts}.")
-    command.note(timing.hardware())
-    rows = full_pass(options.model, options.repeats) if "pass" in options.parts else []
-    rows += epsilon(options.large) if "epsilon" in options.parts else []
-    rows += memory(options.large) if "memory" in options.parts else []
-    command.print_rows(rows, options)
-    return command.SUCCESS
+    return timing.run_parts(PARTS, options, arguments)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What the benchmarks share: fair timing, the machine's limit, and peak memory."""
 
+import contextlib
 import json
 import platform
 import re
@@ -8,7 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -75,6 +76,15 @@ def hardware() -> str:
     return f"{found[1] if found else platform.processor()}, {psutil.cpu_count()} cores"
 
 
+@contextlib.contextmanager
+def noting_stolen_time() -> Iterator[None]:
+    """On a shared virtual machine, says how much of the time its cores were taken away."""
+    psutil.cpu_times_percent()
+    yield
+    if (stolen := getattr(psutil.cpu_times_percent(), "steal", 0)) >= 1:
+        command.note(f"The host took {stolen:.0f}% of the cores' time, so these times are high.")
+
+
 def peak_resident_bytes() -> int:
     """The most memory that this process has held."""
     # Linux lets a child inherit its parent's ru_maxrss, but not its VmHWM.
@@ -117,7 +127,8 @@ def run_parts(parts: Mapping[str, Part], options: flags.FlagValues, arguments: l
     command.note(hardware())
     for name in options.parts:
         command.note(f"\n{name}")
-        rows = parts[name](options)
+        with noting_stolen_time():
+            rows = parts[name](options)
         command.print_rows(rows, options)
         sys.stdout.flush()
         if "ratio" in rows[0]:

@@ -98,7 +98,7 @@ def from_gguf(reader: Any) -> Vocabulary | None:
 def from_files(files: Files) -> Vocabulary | None:
     present = files.names()
     if "tokenizer.json" in present:
-        return _from_tokenizer(read_json(files, "tokenizer.json"), where(files, "tokenizer.json"))
+        return _from_tokenizer(files, "tokenizer.json")
     if "vocab.json" in present:
         ids = read_json(files, "vocab.json")
     elif "vocab.txt" in present:
@@ -112,14 +112,15 @@ def from_files(files: Files) -> Vocabulary | None:
     return Vocabulary(pieces, byte_level="Ġ" in ids)
 
 
-def _from_tokenizer(document: dict[str, Any], path: str) -> Vocabulary:
+def _from_tokenizer(files: Files, name: str) -> Vocabulary:
     import tokenizers
 
+    document, path = read_json(files, name), where(files, name)
+    text = read_file(files, name).decode(errors="replace").removeprefix("\ufeff")
+    if document.get("padding") or document.get("truncation"):  # one word would become 128 ids
+        text = json.dumps(document | {"padding": None, "truncation": None})
     try:
-        # Saved padding would turn one word into 128 ids.
-        tokenizer = tokenizers.Tokenizer.from_str(
-            json.dumps(document | {"padding": None, "truncation": None})
-        )
+        tokenizer = tokenizers.Tokenizer.from_str(text)
         tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from 1.0
     except Exception as error:  # before 1.0 it raises no narrower type
         raise SourceError(

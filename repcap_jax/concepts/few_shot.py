@@ -35,8 +35,8 @@ def measure_errors(pair: Pair, own: Episodes, other: Episodes) -> np.ndarray:
     along_a, along_b = pair.along_a.astype(np.float32), pair.along_b.astype(np.float32)
     margin = own.pull - coordinates @ (pair.cross @ other.prototypes - along_a[:, None])
     margin += np.float32(pair.distance / 2) + other.halves - along_b @ other.prototypes
-    wrong = (1 - np.sign(margin)) * own.tested / 2
-    return wrong.sum(axis=0, dtype=np.float64) / own.tested.sum(axis=0)
+    lead = np.einsum("nk,nk->k", np.sign(margin), own.tested).astype(np.float64)
+    return (1 - lead / own.tested[:, 0].sum()) / 2
 
 
 def standard_error(by_draw: np.ndarray) -> float:

@@ -3,11 +3,14 @@
 import collections
 import dataclasses
 import math
+import os
 import warnings
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from repcap_jax.checkpoints.files import Progress
 from repcap_jax.concepts import few_shot
@@ -16,6 +19,7 @@ from repcap_jax.concepts.predictions import predict
 from repcap_jax.errors import InputError, RepcapWarning, require_integer
 
 _DRAWS = 200
+_MOST_WORKERS = 4
 _FIRST_KEYS = ("layer", "snr", "dimension", "predicted_error", "empirical_error")
 
 Row = dict[str, Any]
@@ -86,11 +90,8 @@ def concept_geometry(
         "bias_correction": bias_correction,
     }
 
-    layers, pairs = [], []
-    for layer, states in enumerate(stack):
-        if progress:
-            progress("geometry", layer, len(stack))
-        cloud, correlation = _centred(states[used], layer), math.nan
+    def analyse(layer: int) -> tuple[Row, dict[tuple[int, int], Row]]:
+        cloud, correlation = _centred(stack[layer][used], layer), math.nan
         if remove_pc or lengths is not None:
             direction = first_component(cloud, tolerance=1e-6 if remove_pc else 1e-3)
             scores = cloud @ direction
@@ -99,9 +100,19 @@ def concept_geometry(
             if remove_pc:
                 cloud -= np.outer(scores, direction)
         summary, rows = _one_layer(np.split(cloud, edges), training, shots, bias_correction)
-        layers.append({"layer": layer, **summary, "length_correlation": correlation, **settings})
-        for (a, b), row in sorted(rows.items()):
-            pairs.append({"layer": layer, "a": names[a], "b": names[b], **row, **settings})
+        return summary | {"length_correlation": correlation}, rows
+
+    layers, pairs = [], []
+    # A pair's products are too small for BLAS to share out, so the layers run side by side.
+    workers = min(len(stack), os.cpu_count() or 1, _MOST_WORKERS)
+    threads = max((os.cpu_count() or 1) // workers, 1)
+    with threadpool_limits(threads, user_api="blas"), ThreadPoolExecutor(workers) as pool:
+        for layer, (summary, rows) in enumerate(pool.map(analyse, range(len(stack)))):
+            layers.append({"layer": layer, **summary, **settings})
+            for (a, b), row in sorted(rows.items()):
+                pairs.append({"layer": layer, "a": names[a], "b": names[b], **row, **settings})
+            if progress:
+                progress("geometry", layer + 1, len(stack))
     return ConceptGeometry(names, tuple(layers), tuple(pairs))
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_NARROWEST = 64  # attention over this many tokens costs little beside the block's products
+_NARROWEST = 32  # attention over this many tokens costs little beside the block's products
 _BATCH_TOKENS = 2048
 
 

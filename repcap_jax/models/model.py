@@ -1,5 +1,6 @@
 """A pretrained model, run over all texts one layer at a time: one layer's weights are in memory."""
 
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -20,11 +21,20 @@ from repcap_jax.models.transformer import Places
 from repcap_jax.models.weights import Weights
 
 
-@jax.jit(static_argnums=0, donate_argnums=2)
-def _apply(graph: Any, state: Any, x: Array, *arguments: Any) -> Array:
-    """All layers share `graph`, so a block is compiled once for each bucket."""
-    with jax.default_matmul_precision("highest"):
-        return nnx.merge(graph, state)(x, *arguments)
+@functools.lru_cache(maxsize=16)
+def _program(graph: Any, tree: Any) -> Any:
+    def apply(weights: list[Array], x: Array, *arguments: Any) -> Array:
+        with jax.default_matmul_precision("highest"):
+            return nnx.merge(graph, jax.tree.unflatten(tree, weights))(x, *arguments)
+
+    return jax.jit(apply, donate_argnums=1)
+
+
+def _compiled(module: nnx.Module) -> Any:
+    """All layers share one program, so a block is compiled once for each bucket."""
+    graph, state = nnx.split(module)
+    weights, tree = jax.tree.flatten(state)
+    return functools.partial(_program(graph, tree), weights)
 
 
 class Model:
@@ -99,22 +109,21 @@ class Model:
             self._normalise(hidden)
         yield self._in_order(hidden, batches, count, 0)
         for layer in range(shape.layers):
-            graph, state = nnx.split(self.weights.block(layer))
+            block = _compiled(self.weights.block(layer))
             window = np.int32(shape.windows[layer] if shape.windows else shape.context)
             for index, batch in enumerate(batches):
                 places = Places(batch.text, batch.position)  # type: ignore[arg-type]
-                hidden[index] = _apply(graph, state, hidden[index], places, window)
+                hidden[index] = block(hidden[index], places, window)
                 if self._progress:
                     hidden[max(index - 1, 0)].block_until_ready()
                     self._progress(self.label, layer + index / len(batches), shape.layers)
-            del state
+            del block
             if layer == shape.layers - 1 and shape.residual != "post":
                 self._normalise(hidden)
             yield self._in_order(hidden, batches, count, layer + 1)
 
     def _normalise(self, hidden: list[Array]) -> None:
-        graph, state = nnx.split(self.weights.norm())
-        hidden[:] = [_apply(graph, state, x) for x in hidden]
+        hidden[:] = map(_compiled(self.weights.norm()), hidden)
 
     def _in_order(
         self, hidden: list[Array], batches: list[Batch], count: int, layer: int

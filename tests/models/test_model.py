@@ -13,7 +13,7 @@ TEXTS = ["a b c", "d e", "a f g h i", " ".join("xyz" * 25)]
 
 
 def test_batches_hold_every_token_once_with_little_padding():
-    lengths = [*np.random.default_rng(0).integers(1, 30, 900).tolist(), 64, 65, 3000]
+    lengths = [*np.random.default_rng(0).integers(1, 30, 900).tolist(), 32, 33, 3000]
     batches = make_batches(lengths)
     token, text, position = (
         np.concatenate([x.ravel() for x in xs]) for xs in zip(*batches, strict=True)
@@ -24,16 +24,17 @@ def test_batches_hold_every_token_once_with_little_padding():
         np.cumsum([0, *lengths])[text[real]] + position[real], token[real]
     )
     assert len({batch.token.shape for batch in batches}) == 3
-    assert np.mean([batch.token >= 0 for batch in batches if batch.token.shape[1] == 64]) > 0.95
+    assert np.mean([batch.token >= 0 for batch in batches if batch.token.shape[1] == 32]) > 0.95
 
 
 def test_texts_that_share_a_row_do_not_see_each_other_and_a_block_compiles_once(tmp_path):
     write_llama(tmp_path)
     model = Model(tmp_path)
     encoded = model.tokenize(TEXTS[:3])
-    running._apply.clear_cache()
+    running._program.cache_clear()
     together = np.stack(list(model.states(encoded)))
-    assert running._apply._cache_size() == 2  # the block and the last norm
+    assert running._compiled(model.weights.block(0)).func._cache_size() == 1
+    assert running._program.cache_info().currsize == 2  # the block and the last norm
     alone = np.concatenate([np.stack(list(model.states([ids]))) for ids in encoded], axis=1)
     np.testing.assert_allclose(together, alone, atol=1e-5)
 
