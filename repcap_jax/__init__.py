@@ -22,6 +22,7 @@ _EXPORTS = {
     "load_law": "tables.fits",
     "read_results": "tables.cells",
     "capacity": "theory.capacity",
+    "coherence_lower_bound": "theory.bounds",
     "paper_table": "tables.paper",
     "open_matrix": "embeddings.matrix",
     "measure_embedding": "embeddings.measure",
