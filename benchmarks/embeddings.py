@@ -1,118 +1,128 @@
-"""usage: python -m benchmarks.embeddings [--parts=pass,epsilon,memory] [flags]
+"""The suite's parts on embeddings, and on how time and memory grow."""
 
-  pass     the whole similarity analysis of GPT-2, against the GEMM rate and FAISS's flat index
-  epsilon  `repcap capacity` on xlm-roberta-base once its bytes are local, start-up included
-  memory   the similarity analysis at a tenth of, and at all of, xlm-roberta-base's 250,002 rows
-
-The models are fetched before anything is timed.
-"""
-
-import sys
+import functools
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from absl import flags
 
-from benchmarks import timing
-from repcap_jax.cli import command
-from repcap_jax.embeddings.matrix import open_matrix
-from repcap_jax.embeddings.similarity import similarity
+import repcap_jax
+from benchmarks import peers, penalty, timing
+from benchmarks.contest import Findings, Side, contest, gaussian, torch_side
+from repcap_jax.kernels.moments import cosine_moments
+from repcap_jax.kernels.similarity import scan_pairs
 
-Row = dict[str, Any]
-
-_SIMILARITY = "from repcap_jax.embeddings.similarity import similarity; similarity({!r})"
-
-
-def define_flags() -> flags.FlagValues:
-    options = timing.part_flags(PARTS)
-    flags.DEFINE_string("model", "openai-community/gpt2", "The source for `pass`.", options)
-    flags.DEFINE_string("large", "FacebookAI/xlm-roberta-base", "That for the others.", options)
-    flags.DEFINE_integer("repeats", 3, "Timed calls of each side.", 1, flag_values=options)
-    return options
+_GPT2_SHAPE = (50_257, 768)
 
 
-def _row(measure: str, value: float, target: str | None = None) -> Row:
-    return {"measure": measure, "value": value, "target": target}
+@functools.lru_cache(maxsize=1)
+def _vectors(source: str, quick: bool) -> np.ndarray:
+    if quick or not source:
+        return gaussian(*((4000, 128) if quick else _GPT2_SHAPE)) + 0.5
+    vectors = np.asarray(repcap_jax.open_matrix(source).values[:], np.float32)
+    return vectors[vectors.any(axis=1)]
 
 
-def _faiss_nearest(vectors: np.ndarray) -> np.ndarray:
-    """The cosine of each row's nearest neighbour. The first hit is the row itself, or its twin."""
-    import faiss
+def epsilon(options: flags.FlagValues) -> Findings:
+    vectors, findings = _vectors(options.model, options.quick), Findings()
+    sides = {
+        "ours": Side(lambda: cosine_moments(vectors, devices=1).epsilon),
+        "measure_embedding": Side(lambda: repcap_jax.measure_embedding(vectors, devices=1).epsilon),
+        "all pairs in torch": torch_side(lambda: peers.all_pairs_epsilon(vectors)),
+    }
+    own, whole, peer = contest(sides, vectors.shape, min(options.repeats, 3), 1e-5).values()
+    for run in (own, whole):
+        run["ratio"] = peer["seconds"] / run["seconds"]
+    findings.runs += own, whole, peer
+    findings.state("all pairs in PyTorch over our ε", own["ratio"], "≥ 100")
+    return findings
 
-    units = vectors.copy()
-    faiss.normalize_L2(units)
-    index = faiss.IndexFlatIP(units.shape[1])
-    index.add(units)
-    return index.search(units, 2)[0][:, 1]
 
-
-def full_pass(source: str, repeats: int) -> list[Row]:
-    vectors = np.asarray(open_matrix(source).values[:], np.float32)
-    vectors = vectors[vectors.any(axis=1)]
+def neighbors(options: flags.FlagValues) -> Findings:
+    """FAISS is a peer on a CPU only, since its GPU build is not on PyPI."""
+    vectors, findings = _vectors(options.model, options.quick), Findings()
     count, d = vectors.shape
-    found: dict[str, np.ndarray] = {}
-    times = timing.side_by_side(
-        {
-            "ours": lambda: found.update(ours=similarity(vectors).nearest_cosine),
-            "faiss": lambda: found.update(faiss=_faiss_nearest(vectors)),
-        },
-        repeats,
+    sides = {"ours": Side(lambda: scan_pairs(vectors, signed=0.5, devices=1).nearest_cosine)}
+    if jax.default_backend() == "cpu":
+        sides["FAISS"] = Side(lambda: peers.faiss_nearest(vectors))
+    findings.runs += contest(sides, (count, d), 1 if count > 10_000 else 3, 1e-5).values()
+    own, *others = findings.runs
+    own["share_of_gemm"] = count**2 * d / own["seconds"] / timing.gemm_rate()
+    findings.state(
+        "histogram and neighbours, share of the GEMM rate", own["share_of_gemm"], "≥ 0.65"
     )
-    np.testing.assert_allclose(found["ours"], found["faiss"], atol=1e-5)
-    ours, faiss, gemm = times["ours"].median, times["faiss"].median, timing.gemm_rate()
-    alone = timing.in_fresh_process(_SIMILARITY.format(source))
-    return [
-        _row("float32 GEMM, GFLOP/s", gemm / 1e9),
-        _row(f"similarity of {count} × {d}, s", ours),
-        _row("its share of the GEMM rate, counting V²d", count**2 * d / ours / gemm, "≥ 0.5"),
-        _row("FAISS flat index, s", faiss),
-        _row("speed-up over FAISS", faiss / ours, "≥ 2"),
-        _row("similarity from the source, peak GB", alone["peak_bytes"] / 1e9, "< 1.5"),
-    ]
+    for peer in others:
+        own["ratio"] = peer["seconds"] / own["seconds"]
+        findings.state("FAISS's flat index over that pass", own["ratio"], "≥ 2")
+    return findings
 
 
-def epsilon(source: str) -> list[Row]:
-    matrix = open_matrix(source)
+def growth(options: flags.FlagValues) -> Findings:
+    """Memory counts the input too. On an accelerator it is known for the penalty alone."""
+    jobs: dict[str, tuple[int, int, int, Callable[[np.ndarray], Side]]] = {
+        "penalty": (4000, 64, 110, penalty.ours),
+        "histogram and neighbours": (
+            4000,
+            256,
+            110,
+            lambda x: Side(lambda: scan_pairs(x, signed=0.5, devices=1).nearest),
+        ),
+        "moments": (50_000, 256, 11, lambda x: Side(lambda: cosine_moments(x, devices=1).mu)),
+    }
+    findings = Findings()
+    for name, (k, d, limit, make) in jobs.items():
+        runs = []
+        for size in (k // 10, k) if options.quick else (k, 10 * k):
+            rows = gaussian(size, d)
+            (run,) = contest({name: make(rows)}, (size, d), min(options.repeats, 3), None).values()
+            if run["peak_gb"] is not None:
+                run["peak_gb"] += rows.nbytes / 1e9
+            runs.append(run)
+        findings.runs += runs
+        for what, key, most in (("time", "seconds", limit), ("memory", "peak_gb", 11)):
+            if runs[0][key]:
+                ratio = runs[1][key] / runs[0][key]
+                findings.state(f"{name}: {what} for ten times the rows", ratio, f"≤ {most}")
+    return findings
+
+
+def footprint(options: flags.FlagValues) -> Findings:
+    """Whole jobs in fresh processes, start-up included, once the model's bytes are local."""
+    matrix, findings = repcap_jax.open_matrix(options.large), Findings()
     matrix.values[:1]
-    # A cached measurement would time nothing.
-    alone = timing.in_fresh_process(
-        "from repcap_jax.cli.main import run; from repcap_jax.embeddings import survey\n"
-        "survey._recall = lambda *_: None\n"
-        f"assert run(['capacity', {source!r}]) == 0"
-    )
-    return [
-        _row("capacity of {} × {}, s".format(*matrix.shape), alone["seconds"], "< 15"),
-        _row("its peak GB", alone["peak_bytes"] / 1e9, "< 1.5"),
-    ]
-
-
-def memory(source: str) -> list[Row]:
-    matrix, rows, peaks = open_matrix(source), [], []
     count, d = matrix.shape
+
+    def alone(side: str, size: tuple[int, int], code: str) -> dict[str, Any]:
+        seen = timing.in_fresh_process(code)
+        cost = {"seconds": seen["seconds"], "peak_gb": seen["peak_bytes"] / 1e9}
+        findings.runs.append({"k": size[0], "d": size[1], "side": side, **cost})
+        return cost
+
+    k = 1000 if options.quick else 100_000
+    cost = alone(
+        "gram_penalty",
+        (k, 64),
+        "import jax, repcap_jax; from benchmarks.contest import gaussian\n"
+        f"jax.block_until_ready(jax.grad(repcap_jax.gram_penalty)(gaussian({k}, 64), 16))",
+    )
+    findings.state(f"gradient at k = {k:,}, peak GB", cost["peak_gb"], "< 1")
+    cost = alone(
+        "capacity",
+        (count, d),
+        "from repcap_jax.cli.main import run; from repcap_jax.embeddings import survey\n"
+        "survey._recall = lambda *_: None\n"  # a cached measurement would time nothing
+        f"assert run(['capacity', {options.large!r}]) == 0",
+    )
+    findings.state(f"capacity of {count:,} rows, seconds", cost["seconds"], "< 15")
+    findings.state(f"capacity of {count:,} rows, peak GB", cost["peak_gb"], "< 1.5")
     with tempfile.TemporaryDirectory() as folder:
-        for size in (count // 10, count):
-            path = Path(folder) / "rows.npy"
-            np.save(path, np.asarray(matrix.values[:size], np.float32))
-            alone = timing.in_fresh_process(_SIMILARITY.format(str(path)))
-            peaks.append(alone["peak_bytes"])
-            rows.append(_row(f"similarity of {size} × {d}, s", alone["seconds"]))
-            rows.append(_row("its peak GB", alone["peak_bytes"] / 1e9))
-    growth = (peaks[1] - peaks[0]) / ((count - count // 10) * d)
-    return [*rows, _row("bytes for each further entry of V·d", growth)]
-
-
-PARTS: dict[str, timing.Part] = {
-    "pass": lambda options: full_pass(options.model, options.repeats),
-    "epsilon": lambda options: epsilon(options.large),
-    "memory": lambda options: memory(options.large),
-}
-
-
-def run(options: flags.FlagValues, arguments: list[str]) -> int:
-    return timing.run_parts(PARTS, options, arguments)
-
-
-if __name__ == "__main__":
-    sys.exit(command.execute(__doc__, define_flags(), run, sys.argv[1:]))
+        for size in (count // 5,) if options.quick else (count // 5, count):
+            np.save(path := Path(folder) / "rows.npy", np.asarray(matrix.values[:size], np.float32))
+            alone(
+                "similarity", (size, d), f"import repcap_jax; repcap_jax.similarity({str(path)!r})"
+            )
+    return findings

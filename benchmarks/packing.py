@@ -1,151 +1,106 @@
-"""usage: python -m benchmarks.packing [--parts=kernel,memory,descent,paper] [flags]
+"""The suite's parts on whole packings, beside the sweep of Guha, "Representational Capacity"."""
 
-kernel   value and gradient at p = 16, beside dense PyTorch under torch.compile (needs torch)
-memory   the peak resident memory of one evaluation at k = 100,000, d = 64
-descent  ε and evaluations, beside the published ε
-paper    the authors' recipe, beside the published ε
-"""
+import os
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
 
-import json
-import sys
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
-
-import jax
-import numpy as np
 from absl import flags
 
 import repcap_jax
-from benchmarks import timing
+from benchmarks import peers, timing
+from benchmarks.contest import DisagreementError, Findings, contest, gaussian, torch_side
 from repcap_jax.cli import command
-from repcap_jax.errors import InputError
-from repcap_jax.kernels.devices import tiling_for
-from repcap_jax.kernels.penalty import evaluate_log_norm
-from repcap_jax.kernels.powers import StagedExponent
-from repcap_jax.packing.recipes import descent_recipe
+from repcap_jax.kernels.devices import device_memory, select_devices
+from repcap_jax.packing import methods, recipes
+from repcap_jax.packing.job import Job
+from repcap_jax.packing.settings import make_settings
 
-CELLS = ((2000, 32), (2000, 128), (2000, 512), (4000, 256), (8000, 32))
-PAPER_CELLS = ((2000, 32), (2000, 64), (2000, 128))
-P = 16
+# The published ε of four cells of that sweep.
+_RACES = {(2000, 32): 0.385942, (2000, 512): 0.0527207, (4000, 256): 0.105412, (8000, 64): 0.305722}
+_PAPER_STEPS = 5000
+_BATCH = 24  # fewer than the compiled programs that the library keeps
 
-Rows = list[dict[str, Any]]
-
-
-def ours(rows: np.ndarray) -> Callable[[], Any]:
-    """The kernel as `descent` runs it: one program for all its stages, the stage traced."""
-    powers, tiling = (
-        descent_recipe(1, 1).powers,
-        tiling_for(len(rows), rows.shape[1], jax.devices()[:1]),
-    )
-    evaluate = jax.jit(lambda x, i: evaluate_log_norm(x, StagedExponent(powers, i), tiling))
-    on_device, stage = jax.device_put((rows, np.int32(powers.index(P))))
-    return lambda: evaluate(on_device, stage)[:2]
-
-
-def compiled_torch(rows: np.ndarray) -> Callable[[], Any]:
-    import torch
-
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-
-    def log_norm(x: Any) -> Any:
-        units = x / x.norm(dim=1, keepdim=True)
-        off_diagonal = ~torch.eye(len(x), dtype=torch.bool, device=device)
-        gram = torch.where(off_diagonal, units @ units.T, 0)
-        for _ in range(P.bit_length() - 1):  # squaring is several times as fast as torch.pow
-            gram = gram * gram
-        return gram.sum().log() / P
-
-    torch.compiler.reset()
-    compiled = torch.compile(log_norm, dynamic=False)
-    leaf = torch.tensor(rows, device=device, requires_grad=True)
-
-    def call() -> Any:
-        loss = compiled(leaf)
-        (gradient,) = torch.autograd.grad(loss, leaf)
-        return loss.item(), gradient
-
-    return call
-
-
-def kernel(_: flags.FlagValues) -> Rows:
-    rate, rows = timing.gemm_rate(), []
-    for k, d in CELLS:
-        start = np.random.default_rng(0).standard_normal((k, d), np.float32)
-        calls = {"ours": ours(start), "torch": compiled_torch(start)}
-        times = timing.side_by_side(calls, repeats=15)
-        (loss, gradient), (peer_loss, peer_gradient) = (call() for call in calls.values())
-        np.testing.assert_allclose(loss, peer_loss, rtol=1e-4)
-        gap = np.linalg.norm(gradient - peer_gradient.cpu().numpy()) / np.linalg.norm(gradient)
-        np.testing.assert_array_less(gap, 1e-3)
-        rows.append(
-            {
-                "k": k,
-                "d": d,
-                "ms": 1e3 * times["ours"].median,
-                "torch_ms": 1e3 * times["torch"].median,
-                "ratio": times["torch"].median / times["ours"].median,
-                "share_of_gemm": 3 * k * k * d / times["ours"].median / rate,
-            }
-        )
-    command.note(f"GEMM rate: {rate / 1e9:.0f} GFLOP/s")
-    return rows
-
-
-def memory(_: flags.FlagValues) -> Rows:
-    measured = timing.in_fresh_process(
-        "import jax, numpy, repcap_jax\n"
-        "rows = numpy.random.default_rng(0).standard_normal((100_000, 64), numpy.float32)\n"
-        f"jax.block_until_ready(jax.value_and_grad(repcap_jax.gram_penalty)(rows, {P}))"
-    )
-    gigabytes = measured["peak_bytes"] / 1e9
-    return [{"k": 100_000, "d": 64, "seconds": measured["seconds"], "peak_gb": gigabytes}]
-
-
-def _beside_published(method: str, cells: Any, options: flags.FlagValues) -> Rows:
-    published = {(k, d): e for k, d, e in json.loads(Path(options.published).read_text())}
-    rows = []
-    for k, d in cells:
-        with command.progress() as progress:
-            packing = repcap_jax.pack(k, d, method=method, progress=progress)
-        reached = np.flatnonzero(packing.trace <= published[k, d])
-        rows.append(
-            {
-                "k": k,
-                "d": d,
-                "epsilon": packing.epsilon,
-                "published": published[k, d],
-                "ratio": packing.epsilon / published[k, d],
-                "steps": packing.steps,
-                "steps_to_published": int(reached[0]) + 1 if len(reached) else None,
-                "seconds": packing.seconds,
-            }
-        )
-    return rows
-
-
-PARTS: dict[str, timing.Part] = {
-    "kernel": kernel,
-    "memory": memory,
-    "descent": lambda options: _beside_published("descent", CELLS, options),
-    "paper": lambda options: _beside_published("paper", PAPER_CELLS, options),
+_QUALITY_CELLS = {
+    "descent": ((2000, 32), (2000, 128), (2000, 512), (4000, 256), (8000, 32)),
+    "paper": ((2000, 32), (2000, 64), (2000, 128)),
 }
 
 
-def define_flags() -> flags.FlagValues:
-    options = timing.part_flags(PARTS)
-    flags.DEFINE_string("published", None, "The authors' optimized_packing.json.", options)
-    return options
-
-
-def run(options: flags.FlagValues, arguments: list[str]) -> int:
-    if {"descent", "paper"} & set(options.parts) and not Path(options.published or "").is_file():
-        raise InputError(
-            "descent and paper need --published=optimized_packing.json, from "
-            "github.com/Alex-Guha/representational-capacity. Or run --parts=kernel,memory."
+def race(options: flags.FlagValues) -> Findings:
+    """The peer's median step is scaled to 5,000. We start cold, in a process with no cache."""
+    findings, ratios = Findings(), []
+    for (k, d), target in list(_RACES.items())[: 1 if options.quick else None]:
+        p = recipes.paper_exponent(k, d, make_settings("paper"))
+        side = torch_side(peers.paper_step(gaussian(k, d), p, recipes.paper_rate(d)))
+        (peer,) = contest({"5,000 eager steps": side}, (k, d), options.repeats, None).values()
+        peer["seconds"] *= _PAPER_STEPS
+        peer["spread"] *= _PAPER_STEPS
+        own = timing.in_fresh_process(
+            "import jax; from repcap_jax import pack; from benchmarks.timing import compile_clock\n"
+            "jax.config.update('jax_enable_compilation_cache', False); clock = compile_clock()\n"
+            f"packing = pack({k}, {d}, target={target}, devices=1)\n"
+            "found = {'compile_seconds': clock(), **packing.rows()[0]}"
         )
-    return timing.run_parts(PARTS, options, arguments)
+        if own["epsilon"] > target:
+            raise DisagreementError(f"descent missed the published ε at ({k}, {d}).")
+        ratios.append(peer["seconds"] / own["seconds"])
+        kept = {key: own[key] for key in ("seconds", "compile_seconds", "steps", "epsilon")}
+        findings.runs += {"k": k, "d": d, "side": "ours", **kept, "ratio": ratios[-1]}, peer
+    mean = statistics.geometric_mean(ratios)
+    findings.state("5,000 eager steps over our time to their ε, geometric mean", mean, "≥ 150")
+    return findings
 
 
-if __name__ == "__main__":
-    sys.exit(command.execute(__doc__, define_flags(), run, sys.argv[1:]))
+def _published(options: flags.FlagValues) -> dict[tuple[int, int], float]:
+    rows = repcap_jax.read_results(options.published)
+    return {(row["k"], row["d"]): row["epsilon"] for row in rows}
+
+
+def quality(options: flags.FlagValues) -> Findings:
+    findings, published = Findings(), _published(options)
+    ratios: dict[str, list[float]] = {method: [] for method in _QUALITY_CELLS}
+    for method, cells in _QUALITY_CELLS.items():
+        for k, d in cells[: 1 if options.quick else None]:
+            with command.progress() as progress:
+                (row,) = repcap_jax.pack(k, d, method=method, devices=1, progress=progress).rows()
+            ratios[method].append(row["epsilon"] / published[k, d])
+            kept = {key: row[key] for key in ("seconds", "steps", "epsilon")}
+            findings.runs.append(
+                {"k": k, "d": d, "side": method, **kept, "ratio": ratios[method][-1]}
+            )
+    mean, gap = statistics.geometric_mean(ratios["descent"]), [abs(r - 1) for r in ratios["paper"]]
+    findings.state("descent's ε over the published, geometric mean", mean, "≤ 0.89")
+    findings.state("the same, most", max(ratios["descent"]), "≤ 0.95")
+    findings.state("paper's gap to the published ε, most", max(gap), "≤ 0.02")
+    return findings
+
+
+def grid(options: flags.FlagValues) -> Findings:
+    """Every published cell until it reaches its published ε: compile a batch, then run it."""
+    findings, published, devices = Findings(), _published(options), select_devices(1)
+    cells = sorted(published, key=lambda cell: cell[0] ** 2 * cell[1])
+    cells, compiling, running = cells[: 2 if options.quick else None], 0.0, 0.0
+    for start in range(0, len(cells), _BATCH):
+        jobs = [
+            Job(*cell, 0, make_settings(target=published[cell]), devices, device_memory(devices))
+            for cell in cells[start : start + _BATCH]
+        ]
+        began = time.perf_counter()
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(methods.compile_ahead, jobs))
+        compiled = time.perf_counter()
+        for k, d, target in ((job.k, job.d, job.settings.target) for job in jobs):
+            (row,) = repcap_jax.sweep([(k, d)], target=target, devices=devices).rows()
+            kept = {key: row[key] for key in ("seconds", "steps", "epsilon")}
+            findings.runs.append({"k": k, "d": d, "side": "ours", **kept})
+        compiling += compiled - began
+        running += time.perf_counter() - compiled
+        command.note(
+            f"{len(findings.runs)} cells: {running:.0f} s, and {compiling:.0f} s compiling"
+        )
+    reached = sum(run["epsilon"] <= published[run["k"], run["d"]] for run in findings.runs)
+    findings.state("cells that reach their published ε", reached, f"≥ {len(cells)}")
+    findings.state("seconds for all of them", running, "< 600")
+    findings.state(f"seconds compiling, on {os.cpu_count()} cores", compiling)
+    return findings

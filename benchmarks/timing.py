@@ -1,6 +1,7 @@
 """What the benchmarks share: fair timing, the machine's limit, and peak memory."""
 
 import contextlib
+import functools
 import json
 import platform
 import re
@@ -14,13 +15,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import psutil
 from absl import flags
 
 from repcap_jax.cli import command
 from repcap_jax.errors import InputError
-from repcap_jax.kernels.tiles import matmul
+from repcap_jax.kernels.tiles import as_operand, matmul
 
 
 class Timing(NamedTuple):
@@ -38,17 +39,19 @@ def seconds(call: Callable[[], Any]) -> float:
 
 
 def side_by_side(calls: Mapping[str, Callable[[], Any]], repeats: int = 7) -> dict[str, Timing]:
-    """Times the calls in turn, round after round, so that a drift in speed hits all alike."""
     first = {name: seconds(call) for name, call in calls.items()}
+    return {name: Timing(*times, first[name]) for name, times in in_turn(calls, repeats).items()}
+
+
+def in_turn(calls: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, tuple[float, float]]:
+    """Each call's median and spread. They take turns, so that a drift in speed hits all alike."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(repeats):
         for name, call in calls.items():
-            time.sleep(0.05)  # the other library's threads spin for a moment after its call
+            if jax.default_backend() == "cpu":
+                time.sleep(0.05)  # the other library's threads spin for a moment after its call
             samples[name].append(seconds(call))
-    return {
-        name: Timing(statistics.median(times), _spread(times), first[name])
-        for name, times in samples.items()
-    }
+    return {name: (statistics.median(times), _spread(times)) for name, times in samples.items()}
 
 
 def _spread(times: list[float]) -> float:
@@ -56,15 +59,36 @@ def _spread(times: list[float]) -> float:
     return high - low
 
 
+@functools.cache
 def gemm_rate(precision: str = "float32") -> float:
     """FLOP/s of a square matrix product on the default device: the better of two sizes."""
     product = jax.jit(lambda a: matmul(a, a, precision))
 
     def rate(n: int) -> float:
-        square = jnp.ones((n, n))
+        # Random, since constant entries draw less power and run faster.
+        values = np.random.default_rng(0).standard_normal((n, n), np.float32)
+        square = as_operand(jax.device_put(values), precision)
         return 2 * n**3 / side_by_side({"": lambda: product(square)})[""].median
 
-    return max(map(rate, (2048, 3072) if jax.default_backend() == "cpu" else (8192, 16384)))
+    return max(map(rate, (2048, 3072) if jax.default_backend() == "cpu" else (8192, 12288)))
+
+
+def compile_clock() -> Callable[[], float]:
+    """Returns a function that gives the seconds that JAX has since spent on compiling."""
+    spans: list[tuple[float, float]] = []
+
+    def listen(event: str, duration_secs: float, **_: Any) -> None:
+        if event.startswith("/jax/core/compile/"):
+            spans.append((time.perf_counter() - duration_secs, time.perf_counter()))
+
+    def total() -> float:
+        covered, reached = 0.0, 0.0
+        for start, end in sorted(spans):  # tracing nests, so spans overlap
+            covered, reached = covered + max(end - max(start, reached), 0), max(reached, end)
+        return covered
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    return total
 
 
 def hardware() -> str:
@@ -98,14 +122,20 @@ def _read(path: str) -> str:
 
 
 def in_fresh_process(code: str) -> dict[str, float]:
-    """Runs Python `code` alone, and returns its `seconds`, start-up included, and `peak_bytes`."""
+    """Runs Python `code` alone, and returns its `seconds`, start-up included, and `peak_bytes`.
+
+    The code may add to these, or replace them, in a dict that it calls `found`.
+    """
     report = (
         "\nimport json; from benchmarks.timing import peak_resident_bytes"
-        "\nprint(); print(json.dumps({'peak_bytes': peak_resident_bytes()}))"
+        "\nprint(); print(json.dumps({'peak_bytes': peak_resident_bytes(), **found}))"
     )
     began = time.perf_counter()
     done = subprocess.run(
-        [sys.executable, "-c", code + report], stdout=subprocess.PIPE, text=True, check=True
+        [sys.executable, "-c", f"found = {{}}\n{code}{report}"],
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
     )
     return {"seconds": time.perf_counter() - began, **json.loads(done.stdout.splitlines()[-1])}
 

@@ -29,9 +29,10 @@ CASES = (
 
 def compile_loop(plan: planning.Plan, d: int) -> Any:
     mesh = row_mesh(tuple(jax.devices("cpu")[: plan.tiling.devices]))
-    program = programs.Program(recipes.descent_recipe(1000, plan.history), plan.tiling, d, mesh)
+    recipe = recipes.with_precision(recipes.descent_recipe(1000, plan.history), "auto", "gpu")
+    program = programs.Program(recipe, plan.tiling, d, mesh, "gpu")
     limits = (np.int32(0), np.float32(0))
-    return programs.on_mesh(program, "float32").lower(program.abstract_state(), *limits).compile()
+    return programs.on_mesh(program).lower(program.abstract_state(), *limits).compile()
 
 
 def peak_bytes(compiled: Any) -> int:

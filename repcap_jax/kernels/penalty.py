@@ -19,6 +19,7 @@ from repcap_jax.kernels.tiles import (
     Sums,
     Tile,
     Tiling,
+    as_operand,
     choose_tiling,
     matmul,
     spread_nan,
@@ -38,9 +39,20 @@ class Evaluation(NamedTuple):
     coherence: Float[Array, ""]
 
 
-def _forces(weights: Array, tile: Tile, precision: str) -> tuple[Array, Array]:
-    """W·right and (Wᵀ·left)ᵀ. The second stays transposed, which spares transposing the tile."""
-    return matmul(weights, tile.right, precision), matmul(tile.left.T, weights, precision)
+def _forces(weights: Array, tile: Tile, precision: str, own: Any = False) -> tuple[Array, Array]:
+    """W·right and (Wᵀ·left)ᵀ. The second stays transposed, which spares transposing the tile.
+
+    For a block with its `own` rows, W may hold both triangles. Then the first product is all.
+    """
+    # The power amplifies the rounding of a cosine p-fold, but not that of these products.
+    precision = "float16" if precision == "float16x3" else precision
+    weights = as_operand(weights, precision)
+    left = matmul(weights, tile.right, precision)
+
+    def right() -> Array:
+        return matmul(tile.left.T, weights, precision)
+
+    return left, right() if own is False else lax.cond(own, lambda: jnp.zeros_like(left.T), right)
 
 
 def _rescaling(old: Array, new: Array, exponent: Any) -> Array:
@@ -57,15 +69,19 @@ class _PowerForces:
 
     exponent: Exponent | StagedExponent
     precision: str
+    branches: bool
 
     def init(self, block: Array) -> Sums:
         floor = jnp.full((), _FLOOR, block.dtype)
         return Sums(floor, (floor, jnp.zeros_like(block)), (floor, jnp.zeros_like(block.T)))
 
     def update(self, sums: Sums, tile: Tile) -> Sums:
-        cosines = tile.masked()
+        own = self.branches and tile.left_ids[0] == tile.right_ids[0]
+        # Padding has cosine 0 with every row, so it needs no mask.
+        mirror = own & (tile.left_ids[:, None] > tile.right_ids[None, :])
+        cosines = jnp.where(tile.mask | mirror, tile.cosines, 0)
         scale = jnp.maximum(sums.total, lax.stop_gradient(jnp.max(jnp.abs(cosines))))
-        left, right = _forces(self.exponent.weights(cosines, scale), tile, self.precision)
+        left, right = _forces(self.exponent.weights(cosines, scale), tile, self.precision, own)
         return Sums(scale, self._add(sums.left, scale, left), self._add(sums.right, scale, right))
 
     def _add(self, side: tuple[Array, Array], scale: Array, forces: Array) -> tuple[Array, Array]:
@@ -149,7 +165,7 @@ def _log_norm_parts(
 ) -> tuple[Array, Array, Array]:
     """The maximum s, ln(norm / s), and the gradient of ln(norm)."""
     units, inverse = unit_rows(rows)
-    reduction = _PowerForces(exponent, precision)
+    reduction = _PowerForces(exponent, precision, tiling.branches)
     scale, forces = reduce_pairs(reduction, units, tiling, axis=axis, precision=precision)
     across, radial = _tangential(forces, units)
     # Σ_i u_i·force_i = s·Σ (|cos|/s)^p, so the value needs no pass over the tiles of its own.

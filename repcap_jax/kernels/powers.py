@@ -43,6 +43,8 @@ class StagedExponent:
         return jnp.asarray(self.choices, float)[self.stage]
 
     def weights(self, cosines: Array, scale: Array) -> Array:
-        branches = [functools.partial(Exponent.weights, Exponent(p)) for p in self.choices]
+        distinct = sorted(set(self.choices))
+        branches = [functools.partial(Exponent.weights, Exponent(p)) for p in distinct]
+        index = jnp.asarray([distinct.index(p) for p in self.choices])[self.stage]
         with jax.named_scope("power"):
-            return lax.switch(self.stage, branches, cosines, scale)
+            return lax.switch(index, branches, cosines, scale)

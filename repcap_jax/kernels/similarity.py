@@ -23,7 +23,6 @@ BINS = 4096  # over [−1, 1]; a power of two, so that the edges are exact in fl
 
 # Each threshold doubles the table, so one scatter counts the bins and both thresholds.
 _SLOTS = 4 * BINS
-_CPU_TILE = 1024  # this reduction has many small passes, whose fixed costs want a large tile
 _OUTSIDE = 2.0  # no cosine gets this far from 0
 
 
@@ -201,8 +200,6 @@ def scan_pairs(
     """
     k, d = require_matrix(matrix)
     chosen = layout.select_devices(jax.local_devices() if devices is None else devices)
-    if tile is None and chosen[0].platform == "cpu" and k >= 16 * _CPU_TILE * len(chosen):
-        tile = _CPU_TILE
     tiling, mesh = layout.tiling_for(k, d, chosen, tile), layout.row_mesh(chosen)
     require_room(k, d, chosen)
     units = layout.place_rows(lambda a, b: read_units(matrix, a, b, offset), d, tiling, mesh)

@@ -11,18 +11,28 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-PRECISIONS = ("bfloat16", "tf32", "float32")  # the cheapest first
+_NARROW = {"bfloat16": jnp.bfloat16, "float16": jnp.float16}
+
+
+def as_operand(values: Array, precision: str) -> Array:
+    """`values` in the type that products at `precision` read."""
+    return values.astype(_NARROW.get(precision, values.dtype))
 
 
 def matmul(a: Float[Array, "m n"], b: Float[Array, "n l"], precision: str) -> Float[Array, "m l"]:
-    """Multiplies at `precision` and accumulates in the inputs' type.
+    """Multiplies at `precision` and accumulates in float32 or wider.
 
-    "float32" is the highest precision, which is not JAX's default on a GPU or TPU. A TPU has no
-    TF32 and takes three bfloat16 passes; a CPU rounds the inputs as tensor cores would.
+    "float32" is the highest precision, which is not JAX's default on a GPU or TPU. For "tf32" a
+    TPU takes three bfloat16 passes, and a CPU rounds the inputs as tensor cores would. "float16"
+    has the digits of TF32 at the speed of "bfloat16", for entries of at most 1. "float16x3" splits
+    each entry in two, which gives nearly the digits of float32 for three such products.
     """
-    if precision == "bfloat16":
-        low = jnp.bfloat16
-        return jnp.matmul(a.astype(low), b.astype(low), preferred_element_type=a.dtype)
+    if precision == "float16x3":
+        (a, a_rest), (b, b_rest) = _split(a), _split(b)
+        a, b, precision = jnp.hstack([a, a_rest, a]), jnp.vstack([b_rest, b, b]), "float16"
+    if precision in _NARROW:
+        a, b = as_operand(a, precision), as_operand(b, precision)
+        return jnp.matmul(a, b, preferred_element_type=jnp.float32)
     if precision == "tf32":
         a, b = lax.platform_dependent(
             a,
@@ -32,6 +42,11 @@ def matmul(a: Float[Array, "m n"], b: Float[Array, "n l"], precision: str) -> Fl
         )
         return jnp.matmul(a, b, precision=lax.Precision.HIGH)
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def _split(values: Array) -> tuple[Array, Array]:
+    leading = lax.reduce_precision(values, 5, 10)  # XLA may drop a cast there and back
+    return leading.astype(jnp.float16), (values - leading).astype(jnp.float16)
 
 
 def unit_rows(vectors: Float[Array, "k d"]) -> tuple[Float[Array, "k d"], Float[Array, "k 1"]]:
@@ -66,12 +81,14 @@ class Tiling:
         size: Rows in a block.
         blocks: Blocks on each device.
         devices: Devices that share the rows.
+        branches: Whether a branch in each tile costs less than the product that it may spare.
     """
 
     k: int
     size: int
     blocks: int
     devices: int = 1
+    branches: bool = True
 
     @property
     def local_rows(self) -> int:
@@ -93,7 +110,7 @@ def choose_tiling(
 ) -> Tiling:
     """Cuts k rows into equal blocks of at most `size`, with as little padding as alignment allows.
 
-    On a CPU a tile stays in the cache, and grows with d to pay for streaming its rows. On an
+    On a CPU a tile stays in the last cache, and is large enough to share between cores. On an
     accelerator it is a multiple of 128, which suits tensor cores and the MXU, and as large as a
     hundredth of the device's `memory` allows, since each tile costs several kernel launches.
     """
@@ -103,14 +120,15 @@ def choose_tiling(
     if size is not None:
         alignment = alignment if size % alignment == 0 else 1
     else:
-        size, least = (512 if d <= 1024 else 1024, 256) if on_cpu else (4096, 1024)
+        size, least = (1024, 256) if on_cpu else (4096, 1024)
         while not on_cpu and size > 512 and 4 * size * max(size, d) > (memory or 16e9) / 100:
             size //= 2
         # Half of a tile on the diagonal is wasted, so the symmetric saving needs several blocks.
-        while size > least and local <= 2 * size:
+        while size > least and local <= (1 if on_cpu else 2) * size:
             size //= 2
     blocks = -(-local // size)
-    return Tiling(k, -(-local // (blocks * alignment)) * alignment, blocks, devices)
+    size = -(-local // (blocks * alignment)) * alignment
+    return Tiling(k, size, blocks, devices, branches=on_cpu or d >= 1024)
 
 
 class Tile(NamedTuple):

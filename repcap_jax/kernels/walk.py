@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from repcap_jax.kernels.tiles import Reduction, Sums, Tiling, make_tile
+from repcap_jax.kernels.tiles import Reduction, Sums, Tiling, as_operand, make_tile
 
 
 def reduce_pairs(
@@ -37,6 +37,7 @@ def reduce_pairs(
     total, *sides = reduction.init(blocks[0])
     stacked = jax.tree.map(lambda x: jnp.broadcast_to(x, (tiling.blocks, *jnp.shape(x))), sides)
     sums = jax.tree.map(lambda x: _varying_like(x, units), Sums(total, *stacked))
+    blocks = as_operand(blocks, precision)
 
     if axis is None or tiling.devices == 1:
         triangle = _tiles(tiling, triangle=True)

@@ -13,7 +13,7 @@ from repcap_jax.kernels.coherence import coherence, coherence_on_mesh
 from repcap_jax.packing import minimax
 from repcap_jax.packing.constructions import construct_rows
 from repcap_jax.packing.job import Job, Outcome
-from repcap_jax.packing.optimise import optimise
+from repcap_jax.packing.optimise import optimise, prepare
 from repcap_jax.packing.trials import best_of_trials
 from repcap_jax.theory.bounds import coherence_lower_bound
 from repcap_jax.theory.families import best_construction
@@ -43,6 +43,13 @@ def run(job: Job, **custom: Any) -> Outcome:
             f"k = {job.k:,}, d = {job.d:,} ran out of memory. Free the devices of other work, use "
             "more of them, or choose a smaller k or d."
         ) from error
+
+
+def compile_ahead(job: Job) -> None:
+    """Compiles the job's loop, if it is sure to have one, so that `run` need not."""
+    method = job.settings.method
+    if method == "paper" or (method == "descent" and job.k > job.d):
+        prepare(job)
 
 
 def _construct(job: Job) -> Outcome:

@@ -13,10 +13,8 @@ from jaxtyping import Array
 from repcap_jax.errors import StalledError
 from repcap_jax.kernels import devices as layout
 from repcap_jax.kernels.blocks import read_block
-from repcap_jax.kernels.coherence import coherence_on_mesh
-from repcap_jax.kernels.tiles import PRECISIONS, unit_rows
 from repcap_jax.packing import programs, recipes, snapshot
-from repcap_jax.packing.job import Job, Outcome, gaussian_rows
+from repcap_jax.packing.job import Job, Outcome
 from repcap_jax.packing.programs import Program
 from repcap_jax.packing.stages import State
 
@@ -29,6 +27,12 @@ def optimise(job: Job, *, start: Any = None, **custom: Any) -> Outcome:
 
     `start` replaces the first run's Gaussian rows, and `custom` goes to `descent_recipe`.
     """
+    program, lanes = prepare(job, **custom)
+    return _Optimisation(job, program, lanes, start).run(job.settings.restarts or 1)
+
+
+def prepare(job: Job, **custom: Any) -> tuple[Program, tuple[Any, ...]]:
+    """Plans the job and compiles for it. Returns its program, and a device for each run at once."""
     settings = job.settings
     runs = settings.restarts or 1
     lanes = job.devices[:runs] if job.spreads(runs) else job.devices[:1]
@@ -39,23 +43,11 @@ def optimise(job: Job, *, start: Any = None, **custom: Any) -> Outcome:
         recipe = recipes.descent_recipe(settings.steps or 0, plan.history, **custom)
     recipe = recipes.with_precision(recipe, settings.precision or "auto", lanes[0].platform)
     mesh = layout.row_mesh(lanes[:1]) if len(lanes) > 1 else job.mesh
-    return _Optimisation(job, Program(recipe, plan.tiling, job.d, mesh), lanes, start).run(runs)
-
-
-@functools.lru_cache(maxsize=32)
-def _sampler(k: int, shape: tuple[int, int], mesh: Any) -> Any:
-    sample = functools.partial(gaussian_rows, k=k, shape=shape)
-    return jax.jit(sample, out_shardings=NamedSharding(mesh, layout.ROWS))
-
-
-def draw(job: Job, run: int, shape: tuple[int, int], mesh: Any) -> Array:
-    """The Gaussian rows that this run of the job starts from."""
-    return _sampler(job.k, shape, mesh)(job.entropy(run))
-
-
-@jax.jit
-def normalised(rows: Array) -> Array:
-    return unit_rows(rows)[0]
+    program = Program(recipe, plan.tiling, job.d, mesh, lanes[0].platform)
+    # Hosts must compile in one order, and other threads do not see a local float64 setting.
+    if len(lanes) == 1 and not job.team.shared and not jax.config.jax_enable_x64:
+        programs.compile_all(program)
+    return program, lanes
 
 
 @dataclasses.dataclass
@@ -86,13 +78,12 @@ class _Optimisation:
         target = np.float32((job.settings.target or 0) - _TARGET_MARGIN)
         stride = 1
         while True:
-            scalars = (state.evaluations, state.stage, state.level, state.best_epsilon)
-            counts, stage, level, best = map(np.atleast_1d, jax.device_get(scalars))
+            scalars = (state.evaluations, state.stage, state.best_epsilon)
+            counts, stage, best = map(np.atleast_1d, jax.device_get(scalars))
             running = (stage < len(recipe.powers)) & (counts < recipe.steps) & (best > target)
             if not running.any():
                 return self._split(state, len(group))
-            laggard = np.flatnonzero(running)[counts[running].argmin()]
-            done = int(counts[laggard])
+            done = int(counts[running].min())
             if done == 1 and recipe.raw:
                 recipes.require_adam_moves(state, recipe)
             if done > 0:
@@ -100,12 +91,12 @@ class _Optimisation:
                 share = self.finished + len(group) * done / recipe.steps
                 stride = job.pause(stride, share, runs, save)
             until = np.int32(min(done + stride, recipe.steps))
-            state = self._advance(PRECISIONS[level[laggard]])(state, until, target)
+            state = self._advance()(state, until, target)
 
-    def _advance(self, precision: str) -> Any:
+    def _advance(self) -> Any:
         if len(self.lanes) == 1:
-            return programs.on_mesh(self.program, precision)
-        return programs.on_each(self.program, precision, self.lanes)
+            return programs.on_mesh(self.program)
+        return programs.on_each(self.program, self.lanes)
 
     def _join(self, group: range) -> State:
         if len(self.lanes) == 1:
@@ -129,6 +120,10 @@ class _Optimisation:
         whole = jax.device_get(state)
         return [jax.tree.map(lambda x, lane=lane: x[lane], whole) for lane in range(count)]
 
+    def _draw(self, run: int) -> Array:
+        program = self.program
+        return programs.sampler(program.tiling, program.d, program.mesh)(self.job.entropy(run))
+
     def _begin(self, run: int) -> State:
         job, program = self.job, self.program
 
@@ -141,8 +136,9 @@ class _Optimisation:
                     program.mesh,
                 )
             else:
-                rows = draw(job, run, program.shape, program.mesh)
-            return programs.starter(program)(rows)
+                rows = self._draw(run)
+            stage = 0 if job.settings.target else program.recipe.rush
+            return programs.starter(program)(rows, np.int32(stage))
 
         loaded = self._load(f"run{run}", blank)
         if loaded is None:
@@ -161,8 +157,9 @@ class _Optimisation:
             )
         # The paper records where its last step ends.
         chosen = state.rows if program.recipe.raw else state.best
-        rows = normalised(jax.device_put(chosen, NamedSharding(program.mesh, layout.ROWS)))
-        epsilon = float(coherence_on_mesh(rows, program.tiling, program.mesh))
+        chosen = jax.device_put(chosen, NamedSharding(program.mesh, layout.ROWS))
+        rows, measured = programs.finisher(program.tiling, program.mesh)(chosen)
+        epsilon = float(measured)
         origin = "paper" if program.recipe.raw else "descent"
         outcome = Outcome(rows, epsilon, count, np.array(state.trace)[:count], origin)
         if self.champion:
@@ -196,8 +193,7 @@ class _Optimisation:
         return loaded
 
     def _load_champion(self) -> None:
-        shape, mesh = self.program.shape, self.program.mesh
-        if loaded := self._load("champion", lambda: {"rows": draw(self.job, 0, shape, mesh)}):
+        if loaded := self._load("champion", lambda: {"rows": self._draw(0)}):
             tree, notes, _ = loaded
             trace = np.array(notes["trace"], np.float32)
             self.finished = notes["finished"]

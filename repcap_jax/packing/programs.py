@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array
@@ -14,11 +16,15 @@ from jaxtyping import Array
 from repcap_jax.kernels import devices as layout
 from repcap_jax.kernels.coherence import coherence_on_mesh
 from repcap_jax.kernels.penalty import Evaluation, evaluate_function, evaluate_log_norm
-from repcap_jax.kernels.powers import StagedExponent
-from repcap_jax.kernels.tiles import PRECISIONS, Tiling
+from repcap_jax.kernels.powers import Exponent, StagedExponent
+from repcap_jax.kernels.tiles import Tiling, unit_rows
 from repcap_jax.packing import stages
+from repcap_jax.packing.job import gaussian_rows
 from repcap_jax.packing.snapshot import holds_rows
 from repcap_jax.packing.stages import Recipe, State
+
+# Every cell is a new shape, and timing candidate products for it would take longer than its run.
+_COMPILER_OPTIONS = {"gpu": {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +35,7 @@ class Program:
     tiling: Tiling
     d: int
     mesh: Mesh
+    platform: str
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -43,32 +50,41 @@ class Program:
             sharding = NamedSharding(self.mesh, jax.P(*spec))
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-        state = jax.eval_shape(functools.partial(stages.initial_state, recipe=self.recipe), rows)
+        start = functools.partial(stages.initial_state, recipe=self.recipe)
+        state = jax.eval_shape(start, rows, jax.ShapeDtypeStruct((), jnp.int32))
         return jax.tree.map(placed, state)
+
+    def exponent(self, stage: Array) -> Exponent | StagedExponent:
+        """Squaring pays on a CPU. An accelerator waits for memory, and for the host to branch."""
+        staged = StagedExponent(self.recipe.powers, stage)
+        return staged if self.platform == "cpu" else Exponent(staged.p)
+
+    def evaluate(self, rows: Array, stage: Array, level: Array) -> Evaluation:
+        specs = Evaluation(layout.SHARED, layout.ROWS, layout.SHARED)  # type: ignore[arg-type]
+        branches = [
+            layout.over_rows(functools.partial(self._evaluate, precision=name), self.mesh, specs)
+            for name in self.recipe.precisions
+        ]
+        return lax.switch(level, branches, rows, stage)
 
     def _evaluate(self, rows: Array, stage: Array, axis: str | None, precision: str) -> Evaluation:
         recipe = self.recipe
         options: dict[str, Any] = {"axis": axis, "precision": precision}
         if recipe.penalty is not None:
             return evaluate_function(rows, recipe.penalty, self.tiling, **options)
-        exponent = StagedExponent(recipe.powers, stage)
-        seen = evaluate_log_norm(rows, exponent, self.tiling, **options)
+        seen = evaluate_log_norm(rows, self.exponent(stage), self.tiling, **options)
         if not recipe.raw:
             return seen
         total = jnp.exp(recipe.powers[0] * seen.loss)
         return Evaluation(total, recipe.powers[0] * total * seen.gradient, seen.coherence)
 
-    def advance(self, state: State, until: Array, target: Array, *, precision: str) -> State:
-        level = PRECISIONS.index(precision)
-        per_device = functools.partial(self._evaluate, precision=precision)
-        specs = Evaluation(layout.SHARED, layout.ROWS, layout.SHARED)  # type: ignore[arg-type]
-        objective = layout.over_rows(per_device, self.mesh, specs)
-        state = stages.advance(state, until, level, target, self.recipe, objective)
-        if precision == "float32":
+    def advance(self, before: State, until: Array, target: Array) -> State:
+        state = stages.advance(before, until, target, self.recipe, self.evaluate)
+        if self.recipe.precisions == ("float32",):
             return state
-        # An ε from cheap products must neither meet the target nor outrank later, exact ones.
+        # An ε from cheap products must neither meet the target nor outrank later, finer ones.
         exact = lax.cond(
-            (state.level != level) | (state.best_epsilon <= target),
+            (state.level > before.level) | (state.best_epsilon <= target),
             lambda: coherence_on_mesh(state.best, self.tiling, self.mesh),
             lambda: state.best_epsilon,
         )
@@ -79,21 +95,56 @@ def _shardings(program: Program) -> Any:
     return jax.tree.map(lambda leaf: leaf.sharding, program.abstract_state())
 
 
+def _jit(function: Callable[..., Any], mesh: Mesh, **options: Any) -> Any:
+    platform = mesh.devices.flat[0].platform
+    return jax.jit(function, compiler_options=_COMPILER_OPTIONS.get(platform), **options)
+
+
 @functools.lru_cache(maxsize=32)
-def starter(program: Program) -> Callable[[Array], State]:
+def sampler(tiling: Tiling, d: int, mesh: Mesh) -> Any:
+    """Turns a job's entropy into its Gaussian rows."""
+    sample = functools.partial(gaussian_rows, k=tiling.k, shape=(tiling.padded_rows, d))
+    return _jit(sample, mesh, out_shardings=NamedSharding(mesh, layout.ROWS))
+
+
+@functools.lru_cache(maxsize=32)
+def finisher(tiling: Tiling, mesh: Mesh) -> Any:
+    """Turns rows into the unit rows that are returned, and their ε."""
+
+    def finish(rows: Array) -> tuple[Array, Array]:
+        units = lax.optimization_barrier(unit_rows(rows)[0])
+        return units, coherence_on_mesh(units, tiling, mesh)
+
+    shardings = NamedSharding(mesh, layout.ROWS), NamedSharding(mesh, layout.SHARED)
+    return _jit(finish, mesh, out_shardings=shardings)
+
+
+@functools.lru_cache(maxsize=32)
+def starter(program: Program) -> Any:
     start = functools.partial(stages.initial_state, recipe=program.recipe)
-    return jax.jit(start, out_shardings=_shardings(program))
+    return _jit(start, program.mesh, out_shardings=_shardings(program))
 
 
 @functools.lru_cache(maxsize=32)
-def on_mesh(program: Program, precision: str) -> Any:
+def on_mesh(program: Program) -> Any:
     """`program.advance` over its mesh. The state's buffers are reused for the result."""
-    advance = functools.partial(program.advance, precision=precision)
-    return jax.jit(advance, out_shardings=_shardings(program), donate_argnums=0)
+    return _jit(program.advance, program.mesh, out_shardings=_shardings(program), donate_argnums=0)
 
 
 @functools.lru_cache(maxsize=8)
-def on_each(program: Program, precision: str, devices: tuple[Any, ...]) -> Any:
+def on_each(program: Program, devices: tuple[Any, ...]) -> Any:
     """`program.advance` for a stack of states, one on each of `devices`."""
-    advance = functools.partial(program.advance, precision=precision)
-    return jax.pmap(advance, in_axes=(0, None, None), devices=devices, donate_argnums=0)
+    return jax.pmap(program.advance, in_axes=(0, None, None), devices=devices, donate_argnums=0)
+
+
+def compile_all(program: Program) -> None:
+    """Compiles side by side what a run on the mesh will call. JAX keeps the results."""
+    state, tiling, mesh = program.abstract_state(), program.tiling, program.mesh
+    lowered = [
+        on_mesh(program).lower(state, np.int32(0), np.float32(0)),
+        sampler(tiling, program.d, mesh).lower(np.zeros(2, np.uint32)),
+        starter(program).lower(state.rows, np.int32(0)),
+        finisher(tiling, mesh).lower(state.rows),
+    ]
+    with ThreadPoolExecutor(len(lowered)) as pool:
+        list(pool.map(lambda each: each.compile(), lowered))

@@ -14,17 +14,24 @@ from jaxtyping import Array
 
 from repcap_jax.errors import InputError, StalledError
 from repcap_jax.kernels.penalty import require_exponent
-from repcap_jax.kernels.tiles import PRECISIONS
 from repcap_jax.packing.settings import Settings
-from repcap_jax.packing.stages import EXACT, Recipe, State
+from repcap_jax.packing.stages import Recipe, State
 
 # A low p spreads all pairs and settles the shape; a high p trades the rest for the worst pairs.
 _POWERS = (4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 1024, 4096)
 _SHARES = (1.5, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 0.5)
 _TOLERANCE = 2e-6
 
-# The highest p that starts in bfloat16, and in TF32. docs/scaling.md has the measurement.
-_CHEAP_UP_TO = (4, 32)
+# A loose target is met sooner by short stages, so a run with one goes through these first.
+_RUSH = (4, 8, 16, 32, 64, 128)
+_RUSH_SHARE = 0.15
+
+# The precisions of `auto`, and the highest p that starts in each but the last, which the final
+# stage always takes. docs/scaling.md has the measurement.
+_LADDERS = {
+    "gpu": (("float16", "float16x3"), (64,)),
+    "tpu": (("bfloat16", "tf32", "float32"), (4, 32)),
+}
 
 _ADAM_EPSILON = 1e-8
 
@@ -51,9 +58,13 @@ def descent_recipe(
             raise InputError("powers must list the p of each stage, such as (4, 16, 64).")
         schedule = tuple(map(require_exponent, powers))
     shares = _SHARES if schedule == _POWERS else (1,) * len(schedule)
+    rush = _RUSH if powers is None and penalty is None and optimizer is None else ()
+    schedule, shares = (*rush, *schedule), (*[_RUSH_SHARE] * len(rush), *shares)
     # Another optimiser may warm up or wander, so it is judged over a longer stretch.
     window = 8 if optimizer is None else 50
-    return Recipe(schedule, shares, steps, window, _TOLERANCE, history, optimizer, penalty)
+    return Recipe(
+        schedule, shares, steps, window, _TOLERANCE, history, optimizer, penalty, rush=len(rush)
+    )
 
 
 def _require_penalty(penalty: Callable[[Array], Array]) -> None:
@@ -80,10 +91,10 @@ def paper_recipe(k: int, d: int, settings: Settings) -> Recipe:
     """Adam on Σ|cos|^p at a fixed p and rate, for all its steps."""
     steps = settings.steps or 0
     powers = (paper_exponent(k, d, settings),)
-    return Recipe(powers, (1,), steps, steps, 0, optimizer=_adam(_paper_rate(d)), raw=True)
+    return Recipe(powers, (1,), steps, steps, 0, optimizer=_adam(paper_rate(d)), raw=True)
 
 
-def _paper_rate(d: int) -> float:
+def paper_rate(d: int) -> float:
     return 0.005 if d <= 1024 else 0.0025
 
 
@@ -94,7 +105,7 @@ def _adam(rate: float) -> Any:
 
 def require_adam_moves(state: State, recipe: Recipe) -> None:
     """Adam's first step is rate·g / (|g| + 1e-8), which vanishes once g is far under 1e-8."""
-    share = float(jnp.max(jnp.abs(state.direction))) / _paper_rate(state.rows.shape[-1])
+    share = float(jnp.max(jnp.abs(state.direction))) / paper_rate(state.rows.shape[-1])
     if share < 0.1:
         raise StalledError(
             f"The paper's recipe cannot move at p = {recipe.powers[0]:g}: the largest entry of the "
@@ -106,13 +117,9 @@ def require_adam_moves(state: State, recipe: Recipe) -> None:
 def with_precision(recipe: Recipe, precision: str, platform: str) -> Recipe:
     """`auto` is float32, but for `descent` as it comes on an accelerator."""
     ours = recipe.optimizer is None and recipe.penalty is None
-    if precision == "auto" and platform != "cpu" and ours:
-        return with_cheap_starts(recipe, _CHEAP_UP_TO)
-    level = PRECISIONS.index("float32" if precision == "auto" else precision)
-    return dataclasses.replace(recipe, first_levels=(level,), last_level=level)
-
-
-def with_cheap_starts(recipe: Recipe, limits: tuple[float, float]) -> Recipe:
-    """Stages start in bfloat16 up to one p, and in TF32 up to another. The last is in float32."""
-    levels = (bisect.bisect_left(limits, p) for p in recipe.powers[:-1])
-    return dataclasses.replace(recipe, first_levels=(*levels, EXACT), last_level=EXACT)
+    if precision != "auto" or platform not in _LADDERS or not ours:
+        only = "float32" if precision == "auto" else precision
+        return dataclasses.replace(recipe, precisions=(only,))
+    precisions, limits = _LADDERS[platform]
+    levels = (*(bisect.bisect_left(limits, p) for p in recipe.powers[:-1]), len(limits))
+    return dataclasses.replace(recipe, precisions=precisions, first_levels=levels)

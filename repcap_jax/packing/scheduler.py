@@ -1,14 +1,16 @@
 """Takes a sweep's tasks through the devices: small ones side by side, large ones over all."""
 
 import collections
+import contextlib
 import dataclasses
 import importlib.metadata
+import itertools
 import platform
 import shutil
 import threading
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -27,6 +29,8 @@ Group = tuple[Any, ...]  # the devices that work on one task
 Attempt = Record | str | None  # a result, the reason for a failure, or an interruption
 
 _RETRY_SECONDS = 1.0
+# On an accelerator most cells compile for longer than they run, while the host's cores are idle.
+_CELLS_AHEAD = {"gpu": 6, "tpu": 6}
 _OVERHEAD = 2e10  # a cell's compilation, in the unit of `plan.cost`, for the ETA
 
 
@@ -60,7 +64,8 @@ class Scheduler:
             small = {task for task in pending if self._is_small(task)}
             self._side_by_side(collections.deque(task for task in pending if task in small))
             large = collections.deque(task for task in pending if task not in small)
-            self._drain(large, [self.devices], self.team)
+            with self._compiling_ahead(large) as look_ahead:
+                self._drain(large, [self.devices], self.team, look_ahead)
             pending, self._held_elsewhere = self.team.gather(self._held_elsewhere)[0], []
             if any(self.team.gather(self.stop.is_set())):
                 break
@@ -108,13 +113,38 @@ class Scheduler:
                 self.stop.set()
                 raise
 
-    def _drain(self, queue: collections.deque[Task], groups: list[Group], team: Team) -> None:
+    @contextlib.contextmanager
+    def _compiling_ahead(self, queue: collections.deque[Task]) -> Iterator[Callable[[], None]]:
+        """Yields a function that starts compiling the next cells. Their own runs report errors."""
+        count = 0 if self.team.shared else _CELLS_AHEAD.get(self.devices[0].platform, 0)
+        pool, started = ThreadPoolExecutor(count or 1), set()
+
+        def look_ahead() -> None:
+            for task in itertools.islice(queue, count):
+                if (task.k, task.d) not in started:
+                    started.add((task.k, task.d))
+                    job = Job(*task, self.packer.settings, self.devices, self.memory)
+                    pool.submit(methods.compile_ahead, job)
+
+        try:
+            yield look_ahead
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _drain(
+        self,
+        queue: collections.deque[Task],
+        groups: list[Group],
+        team: Team,
+        look_ahead: Callable[[], None] = lambda: None,
+    ) -> None:
         """In each round the leader claims a task for each group, and stores what comes back."""
         while not any(team.gather(self.stop.is_set())):
             batch = team.by_leader(lambda: self._claim(queue, len(groups)))
             if not batch:
                 return
             try:
+                look_ahead()
                 mine = [
                     (task, group)
                     for task, group in zip(batch, groups, strict=False)

@@ -16,11 +16,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from repcap_jax.kernels.penalty import Evaluation
-from repcap_jax.kernels.tiles import PRECISIONS, unit_rows
+from repcap_jax.kernels.tiles import unit_rows
 
-Objective = Callable[[Array, Array], Evaluation]  # (rows, stage)
-
-EXACT = PRECISIONS.index("float32")
+Objective = Callable[[Array, Array, Array], Evaluation]  # (rows, stage, level)
 
 _ARMIJO = 1e-4
 _TRIALS = 6  # failed trials after which a direction is given up
@@ -40,8 +38,9 @@ class Recipe:
         optimizer: Replaces L-BFGS and its line search.
         penalty: A function of the cosine whose sum replaces the logarithm of the p-norm.
         raw: Minimise Σ|cos|^p itself, as the paper does.
-        first_levels: The precision that each stage starts at, as an index into `PRECISIONS`.
-        last_level: A stage that stalls at a cheaper precision than this goes on at the next.
+        precisions: Of the products, the cheapest first. A stage that stalls goes on at the next.
+        first_levels: The index of the precision that each stage starts at.
+        rush: So many first stages are only for a run with a target.
     """
 
     powers: tuple[float, ...]
@@ -53,8 +52,9 @@ class Recipe:
     optimizer: Any = None
     penalty: Callable[[Array], Array] | None = None
     raw: bool = False
-    first_levels: tuple[int, ...] = ()
-    last_level: int = EXACT
+    precisions: tuple[str, ...] = ("float32",)
+    first_levels: tuple[int, ...] = (0,)
+    rush: int = 0
 
     @property
     def transformation(self) -> Any:
@@ -83,7 +83,7 @@ class State(NamedTuple):
     trace: Float[Array, " steps"]
 
 
-def initial_state(rows: Float[Array, "rows d"], recipe: Recipe) -> State:
+def initial_state(rows: Float[Array, "rows d"], stage: Array, recipe: Recipe) -> State:
     rows = unit_rows(rows)[0]
     zero, unknown = jnp.zeros((), jnp.int32), jnp.full((), jnp.inf, rows.dtype)
     return State(
@@ -96,9 +96,9 @@ def initial_state(rows: Float[Array, "rows d"], recipe: Recipe) -> State:
         loss=unknown,
         slope=jnp.zeros((), rows.dtype),
         evaluations=zero,
-        stage=zero,
-        stage_end=_stage_end(zero, zero, recipe),
-        level=_first_level(zero, recipe),
+        stage=stage,
+        stage_end=_stage_end(stage, zero, recipe),
+        level=_first_level(stage, recipe),
         fresh=jnp.ones((), bool),
         lowest=unknown,
         checked=unknown,
@@ -108,7 +108,7 @@ def initial_state(rows: Float[Array, "rows d"], recipe: Recipe) -> State:
 
 
 def _first_level(stage: Array, recipe: Recipe) -> Array:
-    return jnp.asarray(recipe.first_levels or (EXACT,), jnp.int32).at[stage].get(mode="clip")
+    return jnp.asarray(recipe.first_levels, jnp.int32).at[stage].get(mode="clip")
 
 
 def _stage_end(stage: Array, evaluations: Array, recipe: Recipe) -> Array:
@@ -122,12 +122,12 @@ def _stage_end(stage: Array, evaluations: Array, recipe: Recipe) -> Array:
 def advance(
     state: State,
     until: Array,
-    level: int,
     target: Array,
     recipe: Recipe,
     objective: Objective,
 ) -> State:
-    """Runs until `until` evaluations, the end, the target, or a need for another `level`."""
+    """Runs until `until` evaluations, the end, the target, or a need for another precision."""
+    level = state.level
     step = _quasi_newton_step if recipe.optimizer is None else _optax_step
 
     def running(state: State) -> Array:
@@ -174,7 +174,7 @@ def _line_search(state: State, recipe: Recipe, objective: Objective) -> _Search:
 
     def trial(search: _Search) -> _Search:
         t = search.upcoming
-        seen = objective(state.rows + t * state.direction, state.stage)
+        seen = objective(state.rows + t * state.direction, state.stage, state.level)
         change = seen.loss - state.loss
         accepted = state.fresh | (change <= _ARMIJO * t * state.slope)
         vertex = -state.slope * t / (2 * (change - t * state.slope))
@@ -220,14 +220,14 @@ def _quasi_newton_step(state: State, recipe: Recipe, objective: Objective) -> St
 
 def _optax_step(state: State, recipe: Recipe, objective: Objective) -> State:
     rows = optax.apply_updates(state.rows, state.direction)
-    seen = objective(rows, state.stage)
+    seen = objective(rows, state.stage, state.level)
     direction, optimizer = recipe.transformation.update(
         seen.gradient,
         state.optimizer,
         rows,
         value=seen.loss,
         grad=seen.gradient,
-        value_fn=_differentiable(lambda rows: objective(rows, state.stage)),
+        value_fn=_differentiable(lambda rows: objective(rows, state.stage, state.level)),
     )
     return _keep_best(
         state._replace(
@@ -274,7 +274,7 @@ def _review(state: State, recipe: Recipe) -> State:
     spent = state.evaluations >= state.stage_end
     stuck = stalled | (lost & state.fresh)
     # Rounding may be all that stops a stage, so only the finest precision can end it.
-    refine = (stuck | lost) & (state.level < recipe.last_level)
+    refine = (stuck | lost) & (state.level < len(recipe.precisions) - 1)
     over = (stuck & ~refine) | spent | ~jnp.isfinite(state.loss)
     stage = state.stage + over
     return state._replace(

@@ -17,8 +17,8 @@ from repcap_jax.errors import RepcapWarning, StorageError
 from repcap_jax.kernels import devices as layout
 from repcap_jax.kernels.coherence import coherence_on_mesh
 from repcap_jax.kernels.tiles import Tiling
+from repcap_jax.packing import programs
 from repcap_jax.packing.job import Job, Outcome, gaussian_rows
-from repcap_jax.packing.optimise import draw, normalised
 
 FORMAT, VERSION = "repcap-trials", 1
 
@@ -69,9 +69,10 @@ def best_of_trials(job: Job) -> Outcome:
 
     # Trials past the first that met the target depend on the stride, so they do not count.
     found = found[: next((i + 1 for i, e in enumerate(found) if e <= target), trials)]
-    rows = normalised(draw(job, int(np.argmin(found)), (tiling.padded_rows, job.d), mesh))
-    epsilon = float(coherence_on_mesh(rows, tiling, mesh))
-    return Outcome(rows, epsilon, 0, np.minimum.accumulate(np.array(found, np.float32)), "random")
+    drawn = programs.sampler(tiling, job.d, mesh)(job.entropy(int(np.argmin(found))))
+    rows, epsilon = programs.finisher(tiling, mesh)(drawn)
+    trace = np.minimum.accumulate(np.array(found, np.float32))
+    return Outcome(rows, float(epsilon), 0, trace, "random")
 
 
 def _resume(folder: Path | None) -> tuple[list[float], float]:

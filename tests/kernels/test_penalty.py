@@ -8,7 +8,7 @@ import pytest
 from repcap_jax.errors import InputError
 from repcap_jax.kernels.penalty import evaluate_function, evaluate_log_norm, gram_penalty
 from repcap_jax.kernels.powers import Exponent, StagedExponent
-from repcap_jax.kernels.tiles import choose_tiling
+from repcap_jax.kernels.tiles import Tiling, choose_tiling
 from tests.dense import dense_cosines, dense_penalty, gaussian, relative_error
 
 
@@ -133,12 +133,22 @@ def test_staged_exponent_and_custom_function():
     assert float(custom.coherence) == pytest.approx(np.abs(dense_cosines(x)).max(), abs=1e-6)
 
 
-@pytest.mark.parametrize(("precision", "bits"), [("tf32", 11), ("bfloat16", 8)])
+@pytest.mark.parametrize(("precision", "bits"), [("tf32", 11), ("float16", 11), ("bfloat16", 8)])
 def test_cheap_products_round_as_their_format_does(precision, bits):
     x, tiling = gaussian(200, 16), choose_tiling(200, 16)
     value, gradient = dense_penalty(x, 4)
     ours = jax.jit(lambda: evaluate_log_norm(x, Exponent(4), tiling, precision=precision))()
     assert 2.0 ** -(bits + 3) < relative_error(ours.gradient, gradient / value) < 2.0 ** (3 - bits)
+
+
+@pytest.mark.parametrize("branches", [True, False])
+def test_split_products_keep_the_cosines_at_a_high_p(branches):
+    x, tiling = gaussian(200, 300), Tiling(200, 80, 3, branches=branches)
+    value, gradient = dense_penalty(x, 1024)
+    ours = jax.jit(lambda: evaluate_log_norm(x, Exponent(1024), tiling, precision="float16x3"))()
+    assert float(ours.coherence) == pytest.approx(np.abs(dense_cosines(x)).max(), abs=1e-6)
+    assert float(ours.loss) == pytest.approx(np.log(value), abs=1e-5)
+    assert relative_error(ours.gradient, gradient / value) < 2e-3
 
 
 @pytest.mark.parametrize(

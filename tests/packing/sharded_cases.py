@@ -94,18 +94,20 @@ def test_the_compiled_loop_stays_within_its_plan_and_shrinks_with_the_devices():
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize(("n", "precision"), [(1, "float32"), (8, "bfloat16"), (3, "tf32")])
+@pytest.mark.parametrize(("n", "precision"), [(1, "auto"), (8, "bfloat16"), (3, "tf32")])
 def test_the_loop_lowers_for_accelerators(platform, n, precision):
     chosen = plan.make_plan(32_000, 4096, "descent", devices=n, platform="gpu", memory=80 * 10**9)
     mesh = row_mesh(tuple(jax.devices()[:n]))
-    program = programs.Program(recipes.descent_recipe(1000, 5), chosen.tiling, 4096, mesh)
-    lower = jax.export.export(programs.on_mesh(program, precision), platforms=[platform])
+    kind = platform.replace("cuda", "gpu")
+    recipe = recipes.with_precision(recipes.descent_recipe(1000, 5), precision, kind)
+    program = programs.Program(recipe, chosen.tiling, 4096, mesh, kind)
+    lower = jax.export.export(programs.on_mesh(program), platforms=[platform])
     exported = lower(program.abstract_state(), np.int32(0), np.float32(0))
     text = exported.mlir_module()
     products = [line for line in text.splitlines() if "dot_general" in line and "4096x" in line]
     assert exported.platforms == (platform,)
     assert ("collective_permute" in text) == (n > 1)
-    assert any("bf16" in line for line in products) == (precision == "bfloat16")
+    assert any("bf16" in line for line in products) == ("bfloat16" in recipe.precisions)
     # The coherence scan, which decides what is best, is exact at every precision.
     assert any("HIGHEST" in line for line in products)
-    assert "reduce_precision" not in text
+    assert "e8m10" not in text  # only a CPU rounds to TF32 by itself

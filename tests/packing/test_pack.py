@@ -61,7 +61,12 @@ def test_a_target_ends_the_run_at_once(whole):
     target = 1.1 * whole.epsilon
     packing = pack(*CELL, target=target, restarts=3)
     assert packing.epsilon <= target
-    assert packing.steps == np.argmax(whole.trace <= target) + 1
+    assert packing.steps == np.argmax(packing.trace <= target) + 1
+    assert packing.steps < np.argmax(whole.trace <= target) / 2
+
+
+def test_a_target_out_of_reach_costs_little(whole):
+    assert pack(*CELL, target=0.01).epsilon == pytest.approx(whole.epsilon, rel=0.03)
 
 
 @pytest.mark.parametrize("steps", [1, 13])
@@ -75,15 +80,17 @@ def test_cheap_products_never_decide_the_result(whole):
     assert packing.epsilon <= 1.05 * whole.epsilon
 
 
-def test_the_accelerators_schedule_ends_exactly(whole, monkeypatch):
-    recipe = recipes.with_precision(recipes.descent_recipe(1000, 5), "auto", "gpu")
-    assert set(recipe.first_levels) == {0, 1, 2}
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+def test_the_accelerators_schedule_ends_exactly(platform, monkeypatch):
+    exact = pack(*CELL, precision="float32")
+    recipe = recipes.with_precision(recipes.descent_recipe(1000, 5), "auto", platform)
+    assert set(recipe.first_levels) == set(range(len(recipe.precisions)))
     monkeypatch.setattr(recipes, "with_precision", lambda *_: recipe)
     packing = pack(*CELL)
     with interrupt_at(2) as after_every_step:
         np.testing.assert_array_equal(pack(*CELL, progress=after_every_step).trace, packing.trace)
     assert_honest(packing)
-    assert packing.trace[0] != whole.trace[0]
+    assert packing.trace[0] != exact.trace[0]
     assert packing.epsilon == pytest.approx(packing.trace[-20:].min(), abs=1e-6)
 
 

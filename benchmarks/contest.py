@@ -1,0 +1,135 @@
+"""Runs several sides on one job, checks that they agree, and states what came of it."""
+
+import contextlib
+import ctypes
+import dataclasses
+import operator
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import psutil
+
+from benchmarks import timing
+from repcap_jax.errors import RepcapError
+
+Row = dict[str, Any]
+
+_RELATIONS = {"≥": operator.ge, "≤": operator.le, "<": operator.lt}
+
+
+class DisagreementError(RepcapError):
+    """Two sides computed different things, so their times say nothing."""
+
+
+@dataclasses.dataclass
+class Findings:
+    """`runs` has a row for each side and size, and `verdicts` one for each headline figure."""
+
+    runs: list[Row] = dataclasses.field(default_factory=list)
+    verdicts: list[Row] = dataclasses.field(default_factory=list)
+
+    def state(self, measure: str, value: float, target: str | None = None) -> None:
+        """`target` is a relation and a number, as in "≥ 2.5"."""
+        met = target and bool(_RELATIONS[target[0]](value, float(target[1:])))
+        self.verdicts.append({"measure": measure, "value": value, "target": target, "met": met})
+
+
+class Side(NamedTuple):
+    """A contender. `device_bytes` gives the most that a call adds to an accelerator's memory."""
+
+    call: Callable[[], Any]
+    device_bytes: Callable[[], int] | None = None
+
+
+def jax_side(function: Callable[..., Any], *arguments: Any) -> Side:
+    jitted, placed = jax.jit(function), jax.device_put(arguments)
+
+    def device_bytes() -> int:
+        memory: Any = jitted.lower(*placed).compile().memory_analysis()
+        return memory.temp_size_in_bytes + memory.output_size_in_bytes
+
+    return Side(lambda: jitted(*placed), device_bytes)
+
+
+def torch_side(call: Callable[[], Any]) -> Side:
+    def device_bytes() -> int:
+        import torch
+
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+
+    return Side(call, device_bytes)
+
+
+def resident_rise(call: Callable[[], Any]) -> int:
+    """The most that the process's resident memory rises during a call, sampled every 0.2 ms."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)  # or glibc would serve the call from freed pages
+    process, done = psutil.Process(), threading.Event()
+    before = peak = process.memory_info().rss
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(2e-4):
+            peak = max(peak, process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        result = jax.block_until_ready(call())
+        last = process.memory_info().rss
+        del result
+    finally:
+        done.set()
+        watcher.join()
+    return max(peak, last) - before
+
+
+def require_agreement(name: str, ours: Any, theirs: Any, tolerance: float) -> None:
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        a, b = (np.asarray(x.cpu() if hasattr(x, "cpu") else x, np.float64) for x in (a, b))
+        gap = np.linalg.norm(a - b) / np.linalg.norm(b)
+        if not gap <= tolerance:
+            raise DisagreementError(
+                f"{name} differs from ours by {gap:.1e}, over the {tolerance:.0e} allowed. "
+                "Check both libraries' matmul precision, and run the tests on this device."
+            )
+
+
+def contest(
+    sides: Mapping[str, Side], size: tuple[int, int], repeats: int, tolerance: float | None
+) -> dict[str, Row]:
+    """A row for each side. With a `tolerance`, every output must be that near to the first's."""
+    outputs: dict[str, Any] = {}
+    peaks: dict[str, int | None] = {}
+    compiling: dict[str, float] = {}
+    for name, side in sides.items():
+        compiling[name] = timing.seconds(lambda n=name, s=side: outputs.setdefault(n, s.call()))  # type: ignore[misc]
+        if tolerance is not None:
+            require_agreement(name, next(iter(outputs.values())), outputs[name], tolerance)
+        if jax.default_backend() == "cpu":
+            peaks[name] = resident_rise(side.call)
+        else:
+            peaks[name] = side.device_bytes() if side.device_bytes else None
+    times = timing.in_turn({name: side.call for name, side in sides.items()}, repeats)
+    return {
+        name: {
+            "k": size[0],
+            "d": size[1],
+            "side": name,
+            "seconds": median,
+            "spread": spread,
+            "compile_seconds": max(compiling[name] - median, 0),
+            "peak_gb": None if (peak := peaks[name]) is None else peak / 1e9,
+        }
+        for name, (median, spread) in times.items()
+    }
+
+
+def gaussian(k: int, d: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal((k, d), np.float32)

@@ -1,0 +1,151 @@
+"""usage: python -m benchmarks.suite [--quick] [--parts=LIST] [--devices=LIST] [flags]
+
+Measures this device's GEMM rate, then runs us and the peers in turn on the same inputs. Prints each
+figure beside its target. --out gets results.json, with every run, and the figure, after each part.
+
+  kernel        the penalty and its gradient, beside dense PyTorch and dense JAX
+  step          a whole step of descent, beside the kernel alone
+  race          the time to a published epsilon, beside the paper's 5,000 steps in PyTorch
+  epsilon       mu + 2 sigma of an embedding, beside all pairs in PyTorch
+  neighbors     the histogram and the nearest neighbours, beside FAISS
+  growth        time and memory for ten times the rows
+
+Only when named in --parts:
+
+  tensor_cores  the kernel at (32000, 4096) in each precision; runs by default on an accelerator
+  scaling       one evaluation on each count of --devices; runs by default with that flag
+  footprint     the peak memory of whole jobs on a large model
+  quality       the epsilon of descent and of paper, beside the published one; needs --published
+  grid          the time to the published epsilon of every cell; needs --published
+"""
+
+import importlib.metadata
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+from absl import flags
+
+from benchmarks import embeddings, packing, penalty, timing
+from benchmarks.contest import Findings, Row
+from benchmarks.figure import draw_runs
+from repcap_jax import storage
+from repcap_jax.cli import command
+from repcap_jax.errors import InputError, RepcapError
+from repcap_jax.kernels.devices import select_devices
+
+FORMAT, VERSION = "repcap-benchmarks", 1
+
+PARTS: dict[str, Callable[[flags.FlagValues], Findings]] = {
+    "kernel": penalty.kernel,
+    "step": penalty.step,
+    "race": packing.race,
+    "epsilon": embeddings.epsilon,
+    "neighbors": embeddings.neighbors,
+    "growth": embeddings.growth,
+    "tensor_cores": penalty.tensor_cores,
+    "scaling": penalty.scaling,
+    "footprint": embeddings.footprint,
+    "quality": packing.quality,
+    "grid": packing.grid,
+}
+_USUAL = list(PARTS)[:6]
+
+
+def define_flags() -> flags.FlagValues:
+    options = command.output_flags(figures=False)
+    flags.DEFINE_list("parts", None, "Which parts to run.", options)
+    flags.DEFINE_boolean("quick", False, "Small sizes: a check that it all runs.", options)
+    flags.DEFINE_integer("repeats", 9, "Timed calls of each fast side.", 1, 50, options)
+    flags.DEFINE_list("devices", [], "Device counts for scaling; virtual on a CPU.", options)
+    flags.DEFINE_string("out", "runs/benchmarks", "The folder for the results.", options)
+    flags.DEFINE_enum("list", "verdicts", ["verdicts", "runs"], "Which rows to print.", options)
+    flags.DEFINE_string("published", None, "The authors' optimized_packing.json.", options)
+    flags.DEFINE_string(
+        "model", "openai-community/gpt2", "The embedding; if empty, random rows.", options
+    )
+    flags.DEFINE_string("large", "FacebookAI/xlm-roberta-base", "That for footprint.", options)
+    return options
+
+
+def _chosen_parts(options: flags.FlagValues) -> list[str]:
+    options.devices = command.whole_numbers("devices", options.devices)
+    if options.devices:
+        jax.config.update("jax_num_cpu_devices", max(1, *options.devices))
+    for count in options.devices:
+        select_devices(count)
+    on_cpu = jax.default_backend() == "cpu"
+    parts = options.parts or [
+        *_USUAL,
+        *([] if on_cpu else ["tensor_cores"]),
+        *(["scaling"] if options.devices else []),
+    ]
+    if not set(parts) <= PARTS.keys():
+        raise InputError(f"--parts chooses from {', '.join(PARTS)}.")
+    if "scaling" in parts and not options.devices:
+        raise InputError("scaling needs the counts to try, as in --devices=2,4.")
+    if {"quality", "grid"} & set(parts) and not Path(options.published or "").is_file():
+        raise InputError(
+            "quality and grid need --published=optimized_packing.json, from "
+            "github.com/Alex-Guha/representational-capacity."
+        )
+    needs = {"kernel": "torch", "race": "torch", "epsilon": "torch"}
+    for part, module in (needs | {"neighbors": "faiss"} if on_cpu else needs).items():
+        if part in parts and not importlib.util.find_spec(module):
+            raise InputError(f'{part} needs {module}. Run: pip install ".[peers]"')
+    return parts
+
+
+def _setting(options: flags.FlagValues) -> dict[str, Any]:
+    present = (name for name in ("jax", "torch") if importlib.util.find_spec(name))
+    return {
+        "hardware": timing.hardware(),
+        "versions": {name: importlib.metadata.version(name) for name in present},
+        "quick": options.quick,
+    }
+
+
+def _earlier_parts(path: Path, setting: dict[str, Any]) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    document = storage.read_document(path, FORMAT, VERSION)
+    if document["setting"] != setting:
+        raise InputError(f"{path} is from {document['setting']}. Choose another --out.")
+    return document["parts"]
+
+
+def run(options: flags.FlagValues, arguments: list[str]) -> int:
+    command.no_arguments(arguments)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the peers need room too
+    chosen, setting = _chosen_parts(options), _setting(options)
+    path = Path(options.out) / "results.json"
+    storage.require_writable(path)
+    parts, status = _earlier_parts(path, setting), command.SUCCESS
+    rate = timing.gemm_rate()
+    command.note(f"{setting['hardware']}: float32 GEMM at {rate / 1e9:,.0f} GFLOP/s")
+    if options.quick:
+        command.note("note: The targets are meant for the full sizes.")
+    rows: list[Row] = []
+    for name in chosen:
+        command.note(f"running {name}")
+        try:
+            with timing.noting_stolen_time():
+                findings = PARTS[name](options)
+        except RepcapError as error:
+            command.note(f"error: {name}: {error}")
+            status = command.PARTIAL_FAILURE
+            continue
+        parts[name] = {"gemm_gflops": rate / 1e9, **vars(findings)}
+        storage.write_document(path, FORMAT, VERSION, {"setting": setting, "parts": parts})
+        draw_runs(parts, setting["hardware"], path.parent)
+        rows += ({"part": name, **row} for row in parts[name][options.list])
+    command.print_rows(rows, options)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(command.execute(__doc__, define_flags(), run, sys.argv[1:]))
