@@ -23,6 +23,8 @@ from repcap_jax.cli import command
 from repcap_jax.errors import InputError
 from repcap_jax.kernels.tiles import as_operand, matmul
 
+_TURN_SECONDS = 0.2
+
 
 class Timing(NamedTuple):
     """Seconds: the median call, the interquartile range, and the first call, which compiles."""
@@ -44,13 +46,19 @@ def side_by_side(calls: Mapping[str, Callable[[], Any]], repeats: int = 7) -> di
 
 
 def in_turn(calls: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, tuple[float, float]]:
-    """Each call's median and spread. They take turns, so that a drift in speed hits all alike."""
+    """Each call's median and spread. They take turns, so that a drift in speed hits all alike.
+
+    A turn repeats a short call, up to ten times, since cores that have idled are slow at first.
+    """
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(repeats):
         for name, call in calls.items():
             if jax.default_backend() == "cpu":
                 time.sleep(0.05)  # the other library's threads spin for a moment after its call
-            samples[name].append(seconds(call))
+            turn = [seconds(call)]
+            while sum(turn) < _TURN_SECONDS and len(turn) < 10:
+                turn.append(seconds(call))
+            samples[name].append(statistics.median(turn))
     return {name: (statistics.median(times), _spread(times)) for name, times in samples.items()}
 
 
@@ -61,7 +69,7 @@ def _spread(times: list[float]) -> float:
 
 @functools.cache
 def gemm_rate(precision: str = "float32") -> float:
-    """FLOP/s of a square matrix product on the default device: the better of two sizes."""
+    """FLOP/s of a square matrix product on the default device: the best of several sizes."""
     product = jax.jit(lambda a: matmul(a, a, precision))
 
     def rate(n: int) -> float:
@@ -70,7 +78,9 @@ def gemm_rate(precision: str = "float32") -> float:
         square = as_operand(jax.device_put(values), precision)
         return 2 * n**3 / side_by_side({"": lambda: product(square)})[""].median
 
-    return max(map(rate, (2048, 3072) if jax.default_backend() == "cpu" else (8192, 12288)))
+    return max(
+        map(rate, (1024, 2048, 3072) if jax.default_backend() == "cpu" else (4096, 8192, 12288))
+    )
 
 
 def compile_clock() -> Callable[[], float]:

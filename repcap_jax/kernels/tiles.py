@@ -120,11 +120,11 @@ def choose_tiling(
     if size is not None:
         alignment = alignment if size % alignment == 0 else 1
     else:
-        size, least = (1024, 256) if on_cpu else (4096, 1024)
+        size, least = (1024, 256) if on_cpu else (8192, 1024)
         while not on_cpu and size > 512 and 4 * size * max(size, d) > (memory or 16e9) / 100:
             size //= 2
-        # Half of a tile on the diagonal is wasted, so the symmetric saving needs several blocks.
-        while size > least and local <= (1 if on_cpu else 2) * size:
+        # Half of a tile on the diagonal is wasted, so the symmetric saving needs two blocks.
+        while size > least and local <= size:
             size //= 2
     blocks = -(-local // size)
     size = -(-local // (blocks * alignment)) * alignment

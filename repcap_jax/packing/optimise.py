@@ -45,7 +45,7 @@ def prepare(job: Job, **custom: Any) -> tuple[Program, tuple[Any, ...]]:
     mesh = layout.row_mesh(lanes[:1]) if len(lanes) > 1 else job.mesh
     program = Program(recipe, plan.tiling, job.d, mesh, lanes[0].platform)
     # Hosts must compile in one order, and other threads do not see a local float64 setting.
-    if len(lanes) == 1 and not job.team.shared and not jax.config.jax_enable_x64:
+    if len(lanes) == 1 and not job.team.shared and not jax.enable_x64.value:
         programs.compile_all(program)
     return program, lanes
 

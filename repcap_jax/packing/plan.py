@@ -8,7 +8,7 @@ from repcap_jax.kernels import devices as layout
 from repcap_jax.kernels.tiles import Tiling, choose_tiling
 from repcap_jax.packing.settings import Settings
 
-FULL_HISTORY = 5
+FULL_HISTORY = 3
 
 # Arrays the size of a device's rows that are alive at once, besides the history. The tests hold
 # these against the memory analysis of the compiled programs.

@@ -23,7 +23,7 @@ from repcap_jax.packing.job import gaussian_rows
 from repcap_jax.packing.snapshot import holds_rows
 from repcap_jax.packing.stages import Recipe, State
 
-# Every cell is a new shape, and timing candidate products for it would take longer than its run.
+# XLA would pick its products by timing them, and then one seed could give two results.
 _COMPILER_OPTIONS = {"gpu": {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}}
 
 

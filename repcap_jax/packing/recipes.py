@@ -57,7 +57,7 @@ def descent_recipe(
         if not hasattr(powers, "__len__") or len(powers) == 0:
             raise InputError("powers must list the p of each stage, such as (4, 16, 64).")
         schedule = tuple(map(require_exponent, powers))
-    shares = _SHARES if schedule == _POWERS else (1,) * len(schedule)
+    shares: tuple[float, ...] = _SHARES if schedule == _POWERS else (1,) * len(schedule)
     rush = _RUSH if powers is None and penalty is None and optimizer is None else ()
     schedule, shares = (*rush, *schedule), (*[_RUSH_SHARE] * len(rush), *shares)
     # Another optimiser may warm up or wander, so it is judged over a longer stretch.

@@ -29,7 +29,7 @@ Group = tuple[Any, ...]  # the devices that work on one task
 Attempt = Record | str | None  # a result, the reason for a failure, or an interruption
 
 _RETRY_SECONDS = 1.0
-# On an accelerator most cells compile for longer than they run, while the host's cores are idle.
+# On an accelerator many cells compile for longer than they run, while the host's cores are idle.
 _CELLS_AHEAD = {"gpu": 6, "tpu": 6}
 _OVERHEAD = 2e10  # a cell's compilation, in the unit of `plan.cost`, for the ETA
 
