@@ -42,6 +42,7 @@ class Side(NamedTuple):
 
     call: Callable[[], Any]
     device_bytes: Callable[[], int] | None = None
+    compiles: bool = True
 
 
 def jax_side(function: Callable[..., Any], *arguments: Any) -> Side:
@@ -54,7 +55,7 @@ def jax_side(function: Callable[..., Any], *arguments: Any) -> Side:
     return Side(lambda: jitted(*placed), device_bytes)
 
 
-def torch_side(call: Callable[[], Any]) -> Side:
+def torch_side(call: Callable[[], Any], *, compiles: bool = True) -> Side:
     def device_bytes() -> int:
         import torch
 
@@ -63,7 +64,7 @@ def torch_side(call: Callable[[], Any]) -> Side:
         call()
         return torch.cuda.max_memory_allocated() - before
 
-    return Side(call, device_bytes)
+    return Side(call, device_bytes, compiles)
 
 
 def resident_rise(call: Callable[[], Any]) -> int:
@@ -101,21 +102,34 @@ def require_agreement(name: str, ours: Any, theirs: Any, tolerance: float) -> No
             )
 
 
+class _First(NamedTuple):
+    output: Any
+    seconds: float
+    peak: int | None
+
+
+def _first_calls(side: Side) -> _First:
+    """The memory of a side that compiles is taken at its second call."""
+    outputs: list[Any] = []
+
+    def call() -> Any:
+        outputs.append(side.call())
+        return outputs[-1]
+
+    on_cpu = jax.default_backend() == "cpu"
+    seconds = timing.seconds(call) if side.compiles or not on_cpu else 0.0
+    peak = resident_rise(call) if on_cpu else side.device_bytes() if side.device_bytes else None
+    return _First(outputs[-1], seconds, peak)
+
+
 def contest(
     sides: Mapping[str, Side], size: tuple[int, int], repeats: int, tolerance: float | None
 ) -> dict[str, Row]:
     """A row for each side. With a `tolerance`, every output must be that near to the first's."""
-    outputs: dict[str, Any] = {}
-    peaks: dict[str, int | None] = {}
-    compiling: dict[str, float] = {}
-    for name, side in sides.items():
-        compiling[name] = timing.seconds(lambda n=name, s=side: outputs.setdefault(n, s.call()))  # type: ignore[misc]
-        if tolerance is not None:
-            require_agreement(name, next(iter(outputs.values())), outputs[name], tolerance)
-        if jax.default_backend() == "cpu":
-            peaks[name] = resident_rise(side.call)
-        else:
-            peaks[name] = side.device_bytes() if side.device_bytes else None
+    firsts = {name: _first_calls(side) for name, side in sides.items()}
+    if tolerance is not None:
+        for name, first in firsts.items():
+            require_agreement(name, next(iter(firsts.values())).output, first.output, tolerance)
     times = timing.in_turn({name: side.call for name, side in sides.items()}, repeats)
     return {
         name: {
@@ -124,8 +138,8 @@ def contest(
             "side": name,
             "seconds": median,
             "spread": spread,
-            "compile_seconds": max(compiling[name] - median, 0),
-            "peak_gb": None if (peak := peaks[name]) is None else peak / 1e9,
+            "compile_seconds": max(firsts[name].seconds - median, 0) if sides[name].compiles else 0,
+            "peak_gb": None if (peak := firsts[name].peak) is None else peak / 1e9,
         }
         for name, (median, spread) in times.items()
     }

@@ -32,9 +32,9 @@ def epsilon(options: flags.FlagValues) -> Findings:
     sides = {
         "ours": Side(lambda: cosine_moments(vectors, devices=1).epsilon),
         "measure_embedding": Side(lambda: repcap_jax.measure_embedding(vectors, devices=1).epsilon),
-        "all pairs in torch": torch_side(lambda: peers.all_pairs_epsilon(vectors)),
+        "all pairs in torch": torch_side(lambda: peers.all_pairs_epsilon(vectors), compiles=False),
     }
-    own, whole, peer = contest(sides, vectors.shape, min(options.repeats, 3), 1e-5).values()
+    own, whole, peer = contest(sides, vectors.shape, min(options.repeats, 2), 1e-5).values()
     for run in (own, whole):
         run["ratio"] = peer["seconds"] / run["seconds"]
     findings.runs += own, whole, peer
@@ -48,10 +48,15 @@ def neighbors(options: flags.FlagValues) -> Findings:
     count, d = vectors.shape
     sides = {"ours": Side(lambda: scan_pairs(vectors, signed=0.5, devices=1).nearest_cosine)}
     if jax.default_backend() == "cpu":
-        sides["FAISS"] = Side(lambda: peers.faiss_nearest(vectors))
-    findings.runs += contest(sides, (count, d), 1 if count > 10_000 else 3, 1e-5).values()
+        sides["FAISS"] = Side(lambda: peers.faiss_nearest(vectors), compiles=False)
+    findings.runs += contest(sides, (count, d), min(options.repeats, 2), 1e-5).values()
     own, *others = findings.runs
-    own["share_of_gemm"] = count**2 * d / own["seconds"] / timing.gemm_rate()
+    before, alone, after = (
+        timing.gemm_rate(),
+        timing.seconds(sides["ours"].call),
+        timing.gemm_rate(),
+    )
+    own["share_of_gemm"] = count**2 * d / alone / ((before + after) / 2)
     findings.state(
         "histogram and neighbours, share of the GEMM rate", own["share_of_gemm"], "≥ 0.65"
     )

@@ -11,7 +11,7 @@ import numpy as np
 from absl import flags
 
 from benchmarks import peers, timing
-from benchmarks.contest import Findings, Side, contest, gaussian, jax_side, torch_side
+from benchmarks.contest import Findings, Row, Side, contest, gaussian, jax_side, torch_side
 from repcap_jax.kernels import devices as layout
 from repcap_jax.packing import plan, programs, recipes
 
@@ -51,6 +51,11 @@ def ours(rows: np.ndarray, precision: str = "float32", devices: int = 1) -> Side
     return jax_side(evaluate, *_inputs(program, rows))
 
 
+def _add_share(run: Row, precision: str) -> None:
+    run["gemm_gflops"] = timing.gemm_rate(precision) / 1e9
+    run["share_of_gemm"] = 3 * run["k"] ** 2 * run["d"] / run["seconds"] / run["gemm_gflops"] / 1e9
+
+
 def kernel(options: flags.FlagValues) -> Findings:
     findings, ratios = Findings(), []
     shares: dict[bool, list[float]] = {True: [], False: []}
@@ -68,7 +73,7 @@ def kernel(options: flags.FlagValues) -> Findings:
         findings.runs += runs.values()
         own, *others = runs.values()
         own["ratio"] = min(run["seconds"] for run in others) / own["seconds"]
-        own["share_of_gemm"] = 3 * k * k * d / own["seconds"] / timing.gemm_rate()
+        _add_share(own, "float32")
         ratios.append(own["ratio"])
         shares[d >= 256].append(own["share_of_gemm"])
     mean = statistics.geometric_mean(ratios)
@@ -119,9 +124,9 @@ def tensor_cores(options: flags.FlagValues) -> Findings:
     sides = {name: ours(rows, name) for name in ("float32", "tf32", "bfloat16")}
     runs = contest(sides, (k, d), options.repeats, tolerance=0.1)
     for name, run in runs.items():
-        run["share_of_gemm"] = 3 * k * k * d / run["seconds"] / timing.gemm_rate(name)
+        _add_share(run, name)
     findings.runs += runs.values()
-    findings.state("bfloat16 GEMM, GFLOP/s", timing.gemm_rate("bfloat16") / 1e9)
+    findings.state("bfloat16 GEMM, GFLOP/s", runs["bfloat16"]["gemm_gflops"])
     findings.state(f"its share at ({k}, {d})", runs["bfloat16"]["share_of_gemm"], "≥ 0.5")
     return findings
 

@@ -139,7 +139,7 @@ def run(options: flags.FlagValues, arguments: list[str]) -> int:
             command.note(f"error: {name}: {error}")
             status = command.PARTIAL_FAILURE
             continue
-        parts[name] = {"gemm_gflops": rate / 1e9, **vars(findings)}
+        parts[name] = vars(findings)
         storage.write_document(path, FORMAT, VERSION, {"setting": setting, "parts": parts})
         draw_runs(parts, setting["hardware"], path.parent)
         rows += ({"part": name, **row} for row in parts[name][options.list])

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 import psutil
 from absl import flags
 
@@ -67,20 +66,23 @@ def _spread(times: list[float]) -> float:
     return high - low
 
 
-@functools.cache
 def gemm_rate(precision: str = "float32") -> float:
-    """FLOP/s of a square matrix product on the default device: the best of several sizes."""
+    """FLOP/s of a square matrix product on the default device, now: the best of three sizes.
+
+    A shared host's speed drifts within minutes, so a share wants a rate taken beside its run.
+    """
+    sizes = (1024, 2048, 3072) if jax.default_backend() == "cpu" else (4096, 8192, 12288)
+    times = in_turn({str(n): _product(n, precision) for n in sizes}, 3)
+    return max(2 * n**3 / times[str(n)][0] for n in sizes)
+
+
+@functools.cache
+def _product(n: int, precision: str) -> Callable[[], Any]:
     product = jax.jit(lambda a: matmul(a, a, precision))
-
-    def rate(n: int) -> float:
-        # Random, since constant entries draw less power and run faster.
-        values = np.random.default_rng(0).standard_normal((n, n), np.float32)
-        square = as_operand(jax.device_put(values), precision)
-        return 2 * n**3 / side_by_side({"": lambda: product(square)})[""].median
-
-    return max(
-        map(rate, (1024, 2048, 3072) if jax.default_backend() == "cpu" else (4096, 8192, 12288))
-    )
+    # Random, since constant entries draw less power and run faster.
+    square = as_operand(jax.random.normal(jax.random.key(0), (n, n)), precision)
+    product(square)
+    return lambda: product(square)
 
 
 def compile_clock() -> Callable[[], float]:
