@@ -7,8 +7,10 @@ with C, not UᵀU, keeps σ accurate where it is far smaller than μ.
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +22,9 @@ from jaxtyping import Array, Float
 from repcap_jax.errors import InputError
 from repcap_jax.kernels import devices as layout
 from repcap_jax.kernels.blocks import RowSource, read_block, require_matrix
-from repcap_jax.kernels.tiles import Tiling, matmul, unit_rows
+from repcap_jax.kernels.tiles import matmul, unit_rows
 
-_BLOCK_ENTRIES = 2**22
+_BLOCK_ENTRIES = 2**20  # small enough to stay in the cache between passes
 _PILOT_ROWS = 1024
 
 
@@ -50,21 +52,36 @@ class Moments:
         return self.mu + 2 * self.sigma
 
 
+def _strips(d: int) -> list[tuple[int, int]]:
+    """Σvvᵀ is symmetric: four strips of rows, each from the diagonal on, take 5/8 of the work."""
+    count = 4 if d >= 256 else 1
+    return list(itertools.pairwise(i * d // count for i in range(count + 1)))
+
+
+def _symmetric(strips: list[Array], d: int) -> np.ndarray:
+    whole = np.empty((d, d))
+    for (start, stop), strip in zip(_strips(d), strips, strict=True):
+        whole[start:stop, start:] = strip
+        whole[stop:, start:stop] = whole[start:stop, stop:].T
+    return whole
+
+
 def block_sums(
     rows: Float[Array, "rows d"], pilot: Float[Array, " d"], axis: str | None = None
-) -> tuple[Float[Array, " d+1"], Float[Array, "d d"]]:
-    """Σv with Σ(v·pilot)² appended, and Σvvᵀ, for v = u − `pilot` over the nonzero rows."""
+) -> tuple[Float[Array, " d+1"], list[Array]]:
+    """Σv with Σ(v·pilot)² appended, and the strips of Σvvᵀ, for v = u − `pilot` if u ≠ 0."""
     units, inverse = unit_rows(rows)
     shifted = jnp.where(inverse > 0, units - pilot, 0)
     along = jnp.sum(jnp.sum(shifted * pilot, axis=1) ** 2)
-    sums = jnp.append(jnp.sum(shifted, axis=0), along), matmul(shifted.T, shifted, "float32")
+    strips = [matmul(shifted[:, a:b].T, shifted[:, a:], "float32") for a, b in _strips(len(pilot))]
+    sums = jnp.append(jnp.sum(shifted, axis=0), along), strips
     return sums if axis is None else lax.psum(sums, axis)
 
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
-def _accumulate(scatter: Array, rows: Array, pilot: Array, mesh: Mesh) -> tuple[Array, Array]:
+def _accumulate(scatter: list[Array], rows: Array, pilot: Array, mesh: Mesh) -> tuple[Array, Any]:
     first, second = layout.over_rows(block_sums, mesh, layout.SHARED)(rows, pilot)
-    return first, scatter + second
+    return first, jax.tree.map(jnp.add, scatter, second)
 
 
 def cosine_moments(
@@ -91,15 +108,16 @@ def cosine_moments(
 
     pilot = np.zeros(d, np.float32)
     total, kept = np.zeros(d + 1), 0
-    scatter = jax.device_put(np.zeros((d, d), np.float32), jax.NamedSharding(mesh, layout.SHARED))
+    zeros = [np.zeros((stop - start, d - start), np.float32) for start, stop in _strips(d)]
+    scatter = jax.device_put(zeros, jax.NamedSharding(mesh, layout.SHARED))
     pending = np.zeros(d + 1)
     for start in range(0, count, step):
         block, live = read_block(matrix, start, min(start + step, count), offset)
         if kept == 0 and live.any():
             pilot = _units(block[np.flatnonzero(live)[:_PILOT_ROWS]]).mean(0).astype(np.float32)
         kept += int(live.sum())
-        tiling = Tiling(len(block), size, 1, mesh.size)
-        rows = layout.place_rows(lambda a, b, block=block: block[a:b], d, tiling, mesh)  # type: ignore[misc]
+        padded = block if len(block) == step else np.pad(block, ((0, step - len(block)), (0, 0)))
+        rows = jax.device_put(padded, jax.NamedSharding(mesh, layout.ROWS))
         # Waiting for the block before lets the host read one block ahead, and no more.
         total += np.asarray(pending)
         pending, scatter = _accumulate(scatter, rows, pilot, mesh)
@@ -110,7 +128,7 @@ def cosine_moments(
 
     averages = (total + np.asarray(pending)) / kept
     drift = averages[:d]
-    covariance = np.asarray(scatter, np.float64)
+    covariance = _symmetric(scatter, d)
     covariance /= kept
     covariance -= np.outer(drift, drift)
     mean = pilot + drift

@@ -16,7 +16,7 @@ def assert_matches_dense(result, x):
 
 
 @pytest.mark.parametrize("shift", [0, 0.5, 100])
-@pytest.mark.parametrize(("k", "d"), [(2, 5), (20, 64), (300, 2), (4500, 24)])
+@pytest.mark.parametrize(("k", "d"), [(2, 5), (20, 64), (300, 2), (4500, 24), (2100, 259)])
 def test_matches_dense_float64(k, d, shift, monkeypatch):
     monkeypatch.setattr(moments, "_BLOCK_ENTRIES", 1)
     x = gaussian(k, d) + shift
