@@ -89,23 +89,34 @@ class _Similarity:
         return Sums(total, (nobody, jnp.full(size, _OUTSIDE, block.dtype)), nobody)
 
     def update(self, sums: Sums, tile: Tile) -> Sums:
-        cosines, (counter, tiles) = tile.cosines, sums.total
+        counter, tiles = sums.total
+        # Most tiles are off the diagonal and free of padding, and need no masked copies.
+        counted, across, down, least = lax.cond(
+            tile.is_whole,
+            lambda: self._scan(tile, lambda values, _: values),
+            lambda: self._scan(tile, functools.partial(jnp.where, tile.mask)),
+        )
+        nearest, lowest = sums.left
+        left, right = (nearest.merge(across), jnp.minimum(lowest, least)), sums.right.merge(down)
+        self.after_tile(tiles + 1)
+        return Sums((counter.add(counted), tiles + 1), left, right)
+
+    def _scan(
+        self, tile: Tile, masked: Callable[[Array, Any], Array]
+    ) -> tuple[Array, _Nearest, _Nearest, Array]:
+        """The tile's counts, the nearest of each row and of each column, and each row's least."""
+        cosines = tile.cosines
         bins = jnp.clip(jnp.floor(cosines * (BINS / 2)), -BINS / 2, BINS / 2 - 1) + BINS / 2
         slots = bins + jnp.where(cosines > self.signed, BINS, 0)
         slots += jnp.where(jnp.abs(cosines) > self.absolute, 2 * BINS, 0)
-        slots = jnp.where(tile.mask, slots, _SLOTS).astype(jnp.int32)
-        counts = jnp.zeros_like(counter.low).at[slots.ravel()]
-        counted = counts.add(1, mode="promise_in_bounds", wrap_negative_indices=False)
-
-        masked = tile.masked(-_OUTSIDE)
-        nearest, lowest = sums.left
-        left = (
-            nearest.merge(_largest(masked, 1, tile.right_ids[0])),
-            jnp.minimum(lowest, tile.masked(_OUTSIDE).min(axis=1)),
+        slots = masked(slots, _SLOTS).astype(jnp.int32)
+        counts = jnp.zeros(_SLOTS + 1, jnp.uint32).at[slots.ravel()]
+        return (
+            counts.add(1, mode="promise_in_bounds", wrap_negative_indices=False),
+            _largest(masked(cosines, -_OUTSIDE), 1, tile.right_ids[0]),
+            _largest(masked(cosines, -_OUTSIDE), 0, tile.left_ids[0]),
+            masked(cosines, _OUTSIDE).min(axis=1),
         )
-        right = sums.right.merge(_largest(masked, 0, tile.left_ids[0]))
-        self.after_tile(tiles + 1)
-        return Sums((counter.add(counted), tiles + 1), left, right)
 
     def merge_devices(self, total: tuple[Counter, Array], axis: str) -> tuple[Counter, Array]:
         return total[0].sum_over(axis), lax.psum(total[1], axis)

@@ -138,8 +138,17 @@ class Tile(NamedTuple):
     right: Float[Array, "size d"]
     left_ids: Int[Array, " size"]
     right_ids: Int[Array, " size"]
-    mask: Bool[Array, "size size"]
+    before: Int[Array, " size"]  # a pair counts where its `before` is less than its `after`
+    after: Int[Array, " size"]
     cosines: Float[Array, "size size"]
+
+    @property
+    def mask(self) -> Bool[Array, "size size"]:
+        return self.before[:, None] < self.after[None, :]
+
+    @property
+    def is_whole(self) -> Bool[Array, ""]:
+        return self.before.max() < self.after.min()
 
     def masked(self, fill: float = 0.0) -> Float[Array, "size size"]:
         return jnp.where(self.mask, self.cosines, fill)
@@ -163,8 +172,7 @@ def make_tile(
     # The three conditions fold into the vectors, which leaves one comparison per pair.
     before = jnp.where(left_ids < k, index, jnp.iinfo(jnp.int32).max)
     after = jnp.where(right_ids < k, index + lead, -1)
-    mask = before[:, None] < after[None, :]
-    return Tile(left, right, left_ids, right_ids, mask, matmul(left, right.T, precision))
+    return Tile(left, right, left_ids, right_ids, before, after, matmul(left, right.T, precision))
 
 
 class Sums(NamedTuple):
