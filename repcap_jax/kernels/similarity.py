@@ -94,7 +94,7 @@ class _Similarity:
         counted, across, down, least = lax.cond(
             tile.is_whole,
             lambda: self._scan(tile, lambda values, _: values),
-            lambda: self._scan(tile, functools.partial(jnp.where, tile.mask)),
+            lambda: self._scan(tile, lambda values, fill: jnp.where(tile.mask, values, fill)),
         )
         nearest, lowest = sums.left
         left, right = (nearest.merge(across), jnp.minimum(lowest, least)), sums.right.merge(down)
