@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all test-wheel lint
 
 demo: .venv/has-test
 	$(BIN)/python -m experiments.fit_jl --out=demo
@@ -13,6 +13,10 @@ test: .venv/has-test
 # What `make test` leaves out: the Hub, the peer libraries and the long runs.
 test-all: test .venv/has-peers
 	$(BIN)/python -m pytest -n 2 -m "hub or peer or slow"
+
+# Installs the wheel into a new environment, and runs the main job outside the checkout.
+test-wheel: | $(BIN)/python
+	PYTHON=$(BIN)/python bash .ci/wheel
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

@@ -14,6 +14,7 @@ import psutil
 
 from benchmarks import timing
 from repcap_jax.errors import RepcapError
+from repcap_jax.kernels.devices import jit_for
 
 Row = dict[str, Any]
 
@@ -46,7 +47,8 @@ class Side(NamedTuple):
 
 
 def jax_side(function: Callable[..., Any], *arguments: Any) -> Side:
-    jitted, placed = jax.jit(function), jax.device_put(arguments)
+    """Ours and the peer in JAX get the same compiler options."""
+    jitted, placed = jit_for(jax.default_backend(), function), jax.device_put(arguments)
 
     def device_bytes() -> int:
         memory: Any = jitted.lower(*placed).compile().memory_analysis()

@@ -20,6 +20,7 @@ from absl import flags
 
 from repcap_jax.cli import command
 from repcap_jax.errors import InputError
+from repcap_jax.kernels.devices import jit_for
 from repcap_jax.kernels.tiles import as_operand, matmul
 
 _TURN_SECONDS = 0.2
@@ -78,7 +79,7 @@ def gemm_rate(precision: str = "float32") -> float:
 
 @functools.cache
 def _product(n: int, precision: str) -> Callable[[], Any]:
-    product = jax.jit(lambda a: matmul(a, a, precision))
+    product = jit_for(jax.default_backend(), lambda a: matmul(a, a, precision))
     # Random, since constant entries draw less power and run faster.
     square = as_operand(jax.random.normal(jax.random.key(0), (n, n)), precision)
     product(square)

@@ -17,6 +17,7 @@ from absl import flags
 from repcap_jax.cli import cluster, command, packing_flags
 from repcap_jax.errors import InputError
 from repcap_jax.packing.settings import make_settings
+from repcap_jax.report import pivot
 
 
 def define_flags() -> flags.FlagValues:
@@ -29,11 +30,14 @@ def define_flags() -> flags.FlagValues:
     flags.DEFINE_boolean("keep_vectors", False, "Store each cell's vectors too.", options)
     flags.DEFINE_string("shard", None, "I/N: do share I, from 0, of N of equal cost.", options)
     flags.DEFINE_boolean("dry_run", False, "List each cell's memory and time, and stop.", options)
+    flags.DEFINE_enum("pivot", None, pivot.KEYS, "Print this key as a table of k by d.", options)
     return options
 
 
 def run(options: flags.FlagValues, arguments: list[str]) -> int:
     command.no_arguments(arguments)
+    if options.pivot and options.dry_run:
+        raise InputError("--dry_run has no results to --pivot. Drop one of the two.")
     if options.out and not (options.k or options.d or options.cells):
         return _show_folder(options)
     cells, seeds, shard = (
@@ -91,7 +95,10 @@ def _show_folder(options: flags.FlagValues) -> int:
 
 
 def _show(rows: list[dict[str, Any]], options: flags.FlagValues) -> None:
-    command.print_rows(rows, options, brief=(*packing_flags.BRIEF, "settings"))
+    if options.pivot:
+        command.print_rows(pivot.pivot(rows, options.pivot), options)
+    else:
+        command.print_rows(rows, options, brief=(*packing_flags.BRIEF, "settings"))
     if options.figures and rows:
         from repcap_jax.report.packing_figures import draw_sweep
 

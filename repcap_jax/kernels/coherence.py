@@ -45,6 +45,14 @@ def coherence_on_mesh(rows: Float[Array, "padded d"], tiling: Tiling, mesh: Mesh
     return layout.over_rows(per_device, mesh, layout.SHARED)(rows)
 
 
+def measure_on_mesh(rows: Float[Array, "padded d"], tiling: Tiling, mesh: Mesh) -> Array:
+    """`coherence_on_mesh` of rows that exist, computed now even if the caller is being traced."""
+    with jax.core.eval_context():
+        return layout.jit_for(layout.platform_of(mesh), coherence_on_mesh, static_argnums=(1, 2))(
+            rows, tiling, mesh
+        )
+
+
 _coherence_in_place = jax.jit(largest_cosine, static_argnums=1)
 
 
@@ -71,4 +79,4 @@ def coherence(vectors: Any, *, devices: layout.Devices = None) -> Float[Array, "
         return _coherence_in_place(vectors, choose_tiling(k, d))
     tiling, mesh = layout.tiling_for(k, d, chosen), layout.row_mesh(chosen)
     rows = layout.place_rows(lambda *span: read_block(vectors, *span)[0], d, tiling, mesh)
-    return coherence_on_mesh(rows, tiling, mesh)
+    return measure_on_mesh(rows, tiling, mesh)

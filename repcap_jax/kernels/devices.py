@@ -22,6 +22,19 @@ Devices = int | Sequence[Any] | None
 
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
+# By default XLA times candidate kernels for each new shape of product. On a GPU that takes 10 to
+# 20 s, longer than most of our runs, and its choice may change the last digits from run to run.
+_COMPILER_OPTIONS = {"gpu": {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}}
+
+
+def jit_for(platform: str, function: Callable[..., Any], **options: Any) -> Any:
+    """`jax.jit`, with our compiler options. The result cannot be called inside another `jit`."""
+    return jax.jit(function, compiler_options=_COMPILER_OPTIONS.get(platform), **options)
+
+
+def platform_of(mesh: Mesh) -> str:
+    return mesh.devices.flat[0].platform
+
 
 def select_devices(devices: Devices = None) -> tuple[Any, ...]:
     """All visible devices, so many of them, or the given ones."""

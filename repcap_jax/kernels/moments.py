@@ -6,7 +6,6 @@ with C, not UᵀU, keeps σ accurate where it is far smaller than μ.
 """
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -78,7 +77,6 @@ def block_sums(
     return sums if axis is None else lax.psum(sums, axis)
 
 
-@functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
 def _accumulate(scatter: list[Array], rows: Array, pilot: Array, mesh: Mesh) -> tuple[Array, Any]:
     first, second = layout.over_rows(block_sums, mesh, layout.SHARED)(rows, pilot)
     return first, jax.tree.map(jnp.add, scatter, second)
@@ -111,6 +109,9 @@ def cosine_moments(
     zeros = [np.zeros((stop - start, d - start), np.float32) for start, stop in _strips(d)]
     scatter = jax.device_put(zeros, jax.NamedSharding(mesh, layout.SHARED))
     pending = np.zeros(d + 1)
+    accumulate = layout.jit_for(
+        layout.platform_of(mesh), _accumulate, static_argnums=3, donate_argnums=0
+    )
     for start in range(0, count, step):
         block, live = read_block(matrix, start, min(start + step, count), offset)
         if kept == 0 and live.any():
@@ -120,7 +121,7 @@ def cosine_moments(
         rows = jax.device_put(padded, jax.NamedSharding(mesh, layout.ROWS))
         # Waiting for the block before lets the host read one block ahead, and no more.
         total += np.asarray(pending)
-        pending, scatter = _accumulate(scatter, rows, pilot, mesh)
+        pending, scatter = accumulate(scatter, rows, pilot, mesh)
         if progress:
             progress("moments", start + len(block), count)
     if kept < 2:

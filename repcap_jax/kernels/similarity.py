@@ -217,9 +217,8 @@ def scan_pairs(
     # A short pass does without the callback, so it compiles once. A lambda is always hashable.
     report = (lambda *step: progress(*step)) if progress and tiling.blocks > 2 else None
     thresholds = np.float32(signed), np.float32(absolute)
-    counter, per_row = _interruptibly(
-        lambda: scan_on_mesh(units, *thresholds, tiling, mesh, report)
-    )
+    scan = layout.jit_for(chosen[0].platform, scan_on_mesh, static_argnums=(3, 4, 5))
+    counter, per_row = _interruptibly(lambda: scan(units, *thresholds, tiling, mesh, report))
     table = counter.on_host()[:_SLOTS].reshape(2, 2, BINS)
     cosine, nearest, lowest = (np.asarray(values)[:k] for values in per_row)
     jax.effects_barrier()

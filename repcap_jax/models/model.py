@@ -14,6 +14,7 @@ from repcap_jax.checkpoints.files import Progress
 from repcap_jax.checkpoints.source import open_checkpoint
 from repcap_jax.errors import InputError, SourceError
 from repcap_jax.kernels import devices
+from repcap_jax.kernels.devices import jit_for
 from repcap_jax.models import MASK
 from repcap_jax.models.architecture import read_architecture
 from repcap_jax.models.batches import Batch, make_batches
@@ -27,7 +28,7 @@ def _program(graph: Any, tree: Any) -> Any:
         with jax.default_matmul_precision("highest"):
             return nnx.merge(graph, jax.tree.unflatten(tree, weights))(x, *arguments)
 
-    return jax.jit(apply, donate_argnums=1)
+    return jit_for(jax.default_backend(), apply, donate_argnums=1)
 
 
 def _compiled(module: nnx.Module) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from repcap_jax.kernels.devices import jit_for
 from repcap_jax.kernels.penalty import evaluate_log_norm
 from repcap_jax.kernels.powers import Exponent
 from repcap_jax.kernels.tiles import choose_tiling
@@ -24,7 +25,7 @@ def _seconds_per_pair(d: int, device: Any) -> tuple[float, float]:
     """One timed evaluation over k², and the seconds that it took to compile."""
     k = 2048 if device.platform == "cpu" else 16384
     tiling = choose_tiling(k, d, platform=device.platform)
-    evaluate = jax.jit(lambda rows: evaluate_log_norm(rows, Exponent(16), tiling))
+    evaluate = jit_for(device.platform, lambda rows: evaluate_log_norm(rows, Exponent(16), tiling))
     rows = jax.device_put(np.random.default_rng(0).standard_normal((k, d), np.float32), device)
     times = []
     for _ in range(4):

@@ -9,7 +9,7 @@ import numpy as np
 
 from repcap_jax.errors import RepcapWarning, TooLargeError
 from repcap_jax.kernels import devices as layout
-from repcap_jax.kernels.coherence import coherence, coherence_on_mesh
+from repcap_jax.kernels.coherence import coherence, measure_on_mesh
 from repcap_jax.packing import minimax
 from repcap_jax.packing.constructions import construct_rows
 from repcap_jax.packing.job import Job, Outcome
@@ -57,7 +57,7 @@ def _construct(job: Job) -> Outcome:
     construction = best_construction(job.k, job.d)
     read = functools.partial(construct_rows, construction)
     rows = layout.place_rows(read, job.d, tiling, job.mesh)
-    epsilon = float(coherence_on_mesh(rows, tiling, job.mesh))
+    epsilon = float(measure_on_mesh(rows, tiling, job.mesh))
     return Outcome(rows, epsilon, 0, _NO_TRACE, construction.name)
 
 

@@ -23,9 +23,6 @@ from repcap_jax.packing.job import gaussian_rows
 from repcap_jax.packing.snapshot import holds_rows
 from repcap_jax.packing.stages import Recipe, State
 
-# XLA would pick its products by timing them, and then one seed could give two results.
-_COMPILER_OPTIONS = {"gpu": {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}}
-
 
 @dataclasses.dataclass(frozen=True)
 class Program:
@@ -96,8 +93,7 @@ def _shardings(program: Program) -> Any:
 
 
 def _jit(function: Callable[..., Any], mesh: Mesh, **options: Any) -> Any:
-    platform = mesh.devices.flat[0].platform
-    return jax.jit(function, compiler_options=_COMPILER_OPTIONS.get(platform), **options)
+    return layout.jit_for(layout.platform_of(mesh), function, **options)
 
 
 @functools.lru_cache(maxsize=32)

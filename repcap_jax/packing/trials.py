@@ -39,7 +39,9 @@ def _batch_program(tiling: Tiling, d: int, mesh: Mesh, lanes: tuple[Any, ...]) -
     if len(lanes) > 1:
         return jax.pmap(batch, in_axes=(0, None), devices=lanes)
     shared = NamedSharding(mesh, layout.SHARED)
-    return jax.jit(lambda stack, count: batch(stack[0], count)[None], out_shardings=shared)
+    return layout.jit_for(
+        lanes[0].platform, lambda stack, count: batch(stack[0], count)[None], out_shardings=shared
+    )
 
 
 def best_of_trials(job: Job) -> Outcome:

@@ -107,3 +107,19 @@ assert before.items() <= jax.config.values.items()
 """
     out, _ = finish(start("-c", script))
     assert "--keep_vectors" in out
+
+
+def test_a_pivot_averages_seeds_and_keeps_methods_apart(repcap, tmp_path):
+    out = f"--out={tmp_path}"
+    rows = repcap("sweep", "--k=9,12", "--d=3", "--seed=0,1", out, *QUICK).rows
+    means = [pytest.approx((a["epsilon"] + b["epsilon"]) / 2) for a, b in (rows[:2], rows[2:])]
+    table = repcap("sweep", out, "--pivot=epsilon", "--format=json").rows
+    assert table == [{"k": 9, "d=3": means[0]}, {"k": 12, "d=3": means[1]}]
+    repcap("sweep", "--k=9", "--d=10", "--method=construct", out)
+    table = repcap("sweep", out, "--pivot=epsilon", "--format=json").rows
+    assert sorted((r["method"], r["k"], r["d=3"] is None, r["d=10"]) for r in table) == [
+        ("construct", 9, True, 0),
+        ("random", 9, False, None),
+        ("random", 12, False, None),
+    ]
+    assert repcap("sweep", "--k=9", "--d=3", "--dry_run", "--pivot=steps").status == 2

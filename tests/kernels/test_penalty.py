@@ -102,7 +102,9 @@ def test_transformations():
 
 def test_no_gram_matrix_is_allocated():
     shape = jax.ShapeDtypeStruct((100_000, 64), jnp.float32)
-    compiled = jax.jit(jax.value_and_grad(lambda x: gram_penalty(x, 16))).lower(shape).compile()
+    tile = None if jax.default_backend() == "cpu" else 1024  # a GPU's own tile is 268 MB
+    both = jax.jit(jax.value_and_grad(lambda x: gram_penalty(x, 16, tile=tile)))
+    compiled = both.lower(shape).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 8 * 100_000 * 64 * 4
 
 

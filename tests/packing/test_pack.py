@@ -119,7 +119,7 @@ def test_own_parts_find_the_icosahedron(own):
 
 def test_own_start_is_used_and_left_intact(whole):
     start = jnp.asarray(3 * whole.vectors)
-    packing = pack(*CELL, start=start)
+    packing = pack(*CELL, start=start, precision="float32")
     assert packing.trace[0] == pytest.approx(whole.epsilon, abs=1e-6)
     assert packing.epsilon <= whole.epsilon + 1e-6
     np.testing.assert_array_equal(start, 3 * whole.vectors)

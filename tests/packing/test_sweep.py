@@ -10,7 +10,7 @@ import pytest
 
 from repcap_jax import InputError, Interrupted, RepcapWarning, load_sweep, pack, sweep
 from repcap_jax.errors import StorageError
-from repcap_jax.packing import plan, store
+from repcap_jax.packing import methods, plan, scheduler, store
 from repcap_jax.packing.fingerprint import fingerprint
 from repcap_jax.packing.grid import list_tasks
 from repcap_jax.packing.settings import make_settings
@@ -240,3 +240,15 @@ def test_unlabelled_packers_differ_by_the_values_that_they_use():
     ]
     for make in makers:
         assert fingerprint(make(8)) == fingerprint(make(8)) != fingerprint(make(16))
+
+
+def test_compiling_ahead_changes_no_result_and_hides_no_failure(monkeypatch):
+    cells, compiled = [(21, 3), (22, 3), (23, 3), (10**9, 3000)], []
+    expected = sweep(cells[:3], steps=20).rows()
+    prepare = methods.prepare
+    monkeypatch.setitem(scheduler._CELLS_AHEAD, "cpu", 2)
+    monkeypatch.setattr(methods, "prepare", lambda job: (compiled.append(job.k), prepare(job)))
+    with pytest.warns(RepcapWarning, match="GB"):
+        result = sweep(cells, steps=20)
+    assert [row["epsilon"] for row in result.rows()] == [row["epsilon"] for row in expected]
+    assert {22, 23} <= set(compiled)
