@@ -25,7 +25,7 @@ from repcap_jax.theory.laws import FORMS, Law, paper_law
 _BRACKET = ("log10_capacity", "log10_constructed", "log10_upper_bound")
 _PAPER_BRIEF = ("model", "d", "epsilon", "class", "capacity", *_BRACKET)
 
-_QUERY = ("k", "d", "epsilon", "vocabulary", "tied")
+_QUERY = ("k", "d", "epsilon", "vocab", "tied")
 _MODEL_KEYS = ("source", "tensor", "rows", "mu", "sigma")
 
 
@@ -34,7 +34,7 @@ def define_flags() -> flags.FlagValues:
     flags.DEFINE_string("k", None, "The number of directions, as 32000 or 1e9.", options)
     flags.DEFINE_integer("d", None, "The dimension.", flag_values=options)
     flags.DEFINE_float("epsilon", None, "The largest |cosine| allowed.", flag_values=options)
-    flags.DEFINE_integer("vocabulary", None, "A query's number of tokens.", flag_values=options)
+    flags.DEFINE_integer("vocab", None, "A query's number of tokens.", flag_values=options)
     flags.DEFINE_boolean("tied", False, "A query's two embeddings are one matrix.", options)
     flags.DEFINE_string("law", None, "A file from `fit --out`. By default, the paper's.", options)
     flags.DEFINE_enum("form", "full", list(FORMS), "Which of the laws to use.", options)
@@ -55,7 +55,7 @@ def run(options: flags.FlagValues, arguments: list[str]) -> int:
         d=options.d,
         epsilon=options.epsilon,
         law=law,
-        vocabulary=options.vocabulary,
+        vocab=options.vocab,
         tied=options.tied,
     )
     # A query has a model's keys too, so that a script can read both alike.
@@ -92,8 +92,8 @@ def _require_one_job(options: flags.FlagValues, sources: Sequence[str]) -> None:
     if len(jobs) != 1:
         cause = f"{jobs[0]} and {jobs[1]} do not go together. " if jobs else ""
         raise InputError(f"{cause}Give model sources, or two of --k --d --epsilon, or --paper.")
-    if options.tied and options.vocabulary is None:
-        raise InputError("--tied says how a vocabulary is counted. Add --vocabulary.")
+    if options.tied and options.vocab is None:
+        raise InputError("--tied says how a vocabulary is counted. Add --vocab.")
     for_sources = flags.FlagValues()
     define_capacity_flags(for_sources)
     if not sources and (unused := [name for name in for_sources if options[name].present]):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+from matplotlib import ticker
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
@@ -36,3 +37,11 @@ def figure(folder: Path, name: str, size: tuple[float, float] = (5.5, 3.6)) -> I
         for suffix in ("png", "pdf"):
             with atomic_write(folder / f"{name}.{suffix}") as file:
                 canvas.savefig(file, format=suffix)
+
+
+def label_log_axis(axis: Any, low: float, high: float) -> None:
+    """Labels a logarithmic axis with plain numbers, however few decades it spans."""
+    steps = (1,) if high / low > 100 else (1, 2, 5) if high / low > 6 else (1, 1.5, 2, 3, 5, 7)
+    axis.set_major_locator(ticker.LogLocator(subs=steps))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(ticker.NullFormatter())

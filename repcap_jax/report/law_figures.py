@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib import cm, colors, ticker
+from matplotlib import cm, colors
 from matplotlib.axes import Axes
 
 from repcap_jax.report import canvas, text
@@ -57,17 +57,9 @@ def _span(values: Floats) -> tuple[float, float]:
     return (low, high) if low < high else (max(low / 1.5, 1), high * 1.5)
 
 
-def _plain(axis: Any, low: float, high: float) -> None:
-    """Labels a logarithmic axis with plain numbers, however few decades it spans."""
-    steps = (1,) if high / low > 100 else (1, 2, 5) if high / low > 6 else (1, 1.5, 2, 3, 5, 7)
-    axis.set_major_locator(ticker.LogLocator(subs=steps))
-    axis.set_major_formatter("{x:g}")
-    axis.set_minor_formatter(ticker.NullFormatter())
-
-
 def _shade_bar(figure: Any, beside: Axes, shades: Any) -> None:
     bar = figure.colorbar(shades, ax=beside, label="d")
-    _plain(bar.ax.yaxis, shades.norm.vmin, shades.norm.vmax)
+    canvas.label_log_axis(bar.ax.yaxis, shades.norm.vmin, shades.norm.vmax)
 
 
 def _surface(axes: Any, law: Law, cells: Cells) -> None:
@@ -89,7 +81,7 @@ def _curves(axes: Axes, law: Law, cells: Cells, shades: Any) -> None:
     axes.scatter(cells.k, cells.epsilon, s=9, color=shades.to_rgba(cells.d), zorder=3)
     axes.set(xscale="log", xlabel="k", ylabel="ε: measured (points) and law (lines)")
     axes.set_ylim(bottom=0)
-    _plain(axes.xaxis, k[0], k[-1])
+    canvas.label_log_axis(axes.xaxis, k[0], k[-1])
 
 
 def _residuals(axes: Axes, fit: LawFit, cells: Cells, shades: Any) -> None:
@@ -99,4 +91,4 @@ def _residuals(axes: Axes, fit: LawFit, cells: Cells, shades: Any) -> None:
     axes.axhline(0, color=canvas.COLORS[7], linewidth=0.8)
     axes.scatter(k / d, 100 * (fit.law.epsilon(k, d) / measured - 1), s=9, color=shades.to_rgba(d))
     axes.set(xscale="log", xlabel="k / d", title=text.for_figure(fit.law.form.name))
-    _plain(axes.xaxis, *axes.get_xlim())
+    canvas.label_log_axis(axes.xaxis, *axes.get_xlim())

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import matplotlib
 import numpy as np
-from matplotlib.ticker import LogFormatter
 
 from repcap_jax.report import canvas, text
 
@@ -49,7 +48,6 @@ def draw_sweep(rows: Sequence[Mapping[str, Any]], folder: Path) -> None:
                     (lines[d],) = axes.plot(ks, means, color=color, label=f"d = {d}")
                     axes.plot(*points.T, ".", color=color)
             axes.set(xscale="log", xlabel="vectors k", title=text.for_figure(title))
-            axes.xaxis.set_major_formatter(LogFormatter())
-            axes.xaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
+            canvas.label_log_axis(axes.xaxis, *axes.get_xlim())
         grid[0].set(ylabel="ε = max |cos|", ylim=(0, None))
         figure.legend(handles=[lines[d] for d in widths], loc="outside right center")

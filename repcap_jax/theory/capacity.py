@@ -61,14 +61,14 @@ def capacity(
     d: int | None = None,
     epsilon: float | None = None,
     law: Law | str | None = None,
-    vocabulary: int | None = None,
+    vocab: int | None = None,
     tied: bool = False,
 ) -> Capacity:
     """Solves a law for whichever of `k`, `d` and `epsilon` is left out.
 
     Args:
         law: A fitted law, or the name of one with the paper's constants. By default, `full`.
-        vocabulary: The number of tokens, to count the directions that are left for features.
+        vocab: The number of tokens, to count the directions that are left for features.
         tied: Whether embedding and unembedding share their directions.
 
     Example:
@@ -84,18 +84,18 @@ def capacity(
         raise InputError(f"d must be at most {LARGEST_D:,}, but is {d:,}.")
     if epsilon is not None and not (isinstance(epsilon, numbers.Real) and 0 < float(epsilon) < 1):
         raise InputError(f"epsilon must lie strictly between 0 and 1, but is {epsilon!r}.")
-    if vocabulary is not None:
-        vocabulary = require_integer("vocabulary", vocabulary, 1)
+    if vocab is not None:
+        vocab = require_integer("vocab", vocab, 1)
 
     if epsilon is None:
         assert k is not None
         assert d is not None
         epsilon = _epsilon_for(chosen, k, d)
-        return _assess(chosen, k, d, epsilon, max(k, d), vocabulary, tied)
+        return _assess(chosen, k, d, epsilon, max(k, d), vocab, tied)
     if d is None:
         assert k is not None
         d = _least_d(chosen, k, float(epsilon))
-    return _assess(chosen, k, d, float(epsilon), None, vocabulary, tied)
+    return _assess(chosen, k, d, float(epsilon), None, vocab, tied)
 
 
 def model_capacity(

@@ -73,7 +73,7 @@ def test_ones_own_fit_is_used_flagged_and_drawn(repcap, tmp_path):
         ("--d=64 --k=nan", "--k must"),
         ("--d=64 --k=1e999999999", "--k must"),
         ("--d=64 --k=1", "k must"),
-        ("--d=64 --k=99 --tied", "--vocabulary"),
+        ("--d=64 --k=99 --tied", "--vocab"),
         ("--d=64 --k=99 --tensor=wte", "applies to a model"),
         ("--d=64 --k=99 --law=ratio", "--form=ratio"),
         ("--d=64 --k=99 --law=absent.json", "Cannot read"),

@@ -1,6 +1,7 @@
 """The experiment and benchmark scripts run, on small local stand-ins for the models."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -35,5 +36,6 @@ def test_the_benchmark_measures_afresh(tmp_path):
         if str(tmp_path) in path.read_text()
     ]
     written = record.stat().st_mtime_ns
-    assert all(row["value"] > 0 for row in benchmark.epsilon(str(tmp_path)))
+    findings = benchmark.footprint(SimpleNamespace(large=str(tmp_path), quick=True))
+    assert [run["side"] for run in findings.runs] == ["gram_penalty", "capacity", "similarity"]
     assert record.stat().st_mtime_ns > written

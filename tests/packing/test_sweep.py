@@ -143,7 +143,7 @@ def test_a_record_of_a_later_release_is_left_alone(tmp_path):
 
 
 def test_a_stored_folder_of_format_1_opens_and_counts_as_done():
-    folder = Path(__file__).parent / "format1"
+    folder = Path(__file__).parents[1] / "format1" / "sweep"
     (row,) = load_sweep(folder).rows()
     assert (row["k"], row["d"], row["epsilon"]) == (6, 3, pytest.approx(5**-0.5, abs=1e-4))
     assert store.Shelf(folder, make_settings().as_dict()).read(store.Task(6, 3, 0)).row() == row

@@ -12,7 +12,7 @@ from repcap_jax.theory.laws import FORMS, WELCH, paper_law
 
 
 def test_llama_2_7b_as_in_the_paper():
-    answer = capacity(d=4096, epsilon=0.0645, vocabulary=32000)
+    answer = capacity(d=4096, epsilon=0.0645, vocab=32000)
     assert answer.capacity == pytest.approx(3.99e7, rel=0.005)
     assert answer.jl_capacity == pytest.approx(8.4, abs=0.05)
     assert answer.jl_random_capacity == pytest.approx(277, abs=1)
@@ -21,7 +21,7 @@ def test_llama_2_7b_as_in_the_paper():
     assert 23.3 <= answer.log10_upper_bound <= 23.4
     assert answer.log10_greedy == pytest.approx(4.4, abs=0.05)
     assert (answer.extrapolated, answer.exceeds_bound) == (True, False)
-    tied = capacity(d=4096, epsilon=0.0645, vocabulary=32000, tied=True)
+    tied = capacity(d=4096, epsilon=0.0645, vocab=32000, tied=True)
     assert tied.features == answer.capacity - 32000
 
 
@@ -50,7 +50,7 @@ def test_an_orthonormal_basis_always_fits():
 
 
 def test_a_huge_capacity_is_given_as_a_logarithm_only():
-    row = capacity(d=100_000, epsilon=0.9, vocabulary=10).rows()[0]
+    row = capacity(d=100_000, epsilon=0.9, vocab=10).rows()[0]
     expected = (math.log(1e5) + (1e5**0.97197 * 0.81 / 0.45809) ** (1 / 1.44738)) / 1.0668
     assert row["log10_capacity"] == pytest.approx(expected / math.log(10))
     assert row["capacity"] is row["k"] is row["features"] is row["jl_capacity"] is None

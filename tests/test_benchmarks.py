@@ -1,0 +1,58 @@
+"""The suite runs and checks what it times. No test here asserts a speed."""
+
+import json
+
+import numpy as np
+import pytest
+
+from benchmarks import contest, peers, suite
+from repcap_jax.cli import command
+from tests.dense import dense_cosines, dense_penalty, gaussian, relative_error
+from tests.processes import finish, start
+
+
+@pytest.mark.parametrize("wrong", [1.01, np.nan])
+def test_a_side_that_disagrees_is_not_timed(wrong):
+    sides = {"ours": contest.Side(lambda: 1.0), "peer": contest.Side(lambda: wrong)}
+    with pytest.raises(contest.DisagreementError, match="peer differs"):
+        contest.contest(sides, (2, 2), 1, tolerance=1e-3)
+
+
+def test_verdicts():
+    findings = contest.Findings()
+    for target in ("≥ 2", "≤ 1.5", "< 2", None):
+        findings.state("measure", 2, target)
+    assert [row["met"] for row in findings.verdicts] == [True, False, False, None]
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [("--parts=warp", "chooses from"), ("--parts=grid", "--published"), ("--parts=scaling", "2,4")],
+)
+def test_mistakes(flag, cause, capsys):
+    assert command.execute("", suite.define_flags(), suite.run, [flag]) == 2
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.peer
+def test_the_peers_compute_our_quantities():
+    x = gaussian(300, 12) + 0.2
+    (value, gradient), cosines = dense_penalty(x, 16), dense_cosines(x)
+    loss, slope = peers.torch_penalty(x, 16, compiled=False)()
+    assert loss == pytest.approx(np.log(value), abs=1e-5)
+    assert relative_error(slope.cpu().numpy(), gradient / value) < 1e-4
+    assert peers.paper_step(x, 16, 0.005)() == pytest.approx(value**16, rel=1e-4)
+    assert peers.all_pairs_epsilon(x) == pytest.approx(cosines.mean() + 2 * cosines.std(), abs=1e-5)
+
+
+@pytest.mark.peer
+@pytest.mark.slow
+def test_the_quick_suite(tmp_path):
+    flags = ["--quick", "--repeats=1", "--devices=2", f"--out={tmp_path}", "--format=json"]
+    out, _ = finish(start("-m", "benchmarks.suite", *flags))
+    parts = json.loads((tmp_path / "results.json").read_text())["parts"]
+    assert list(parts) == ["kernel", "step", "race", "epsilon", "neighbors", "growth", "scaling"]
+    assert {row["part"] for row in json.loads(out)} == set(parts)
+    sides = {run["side"] for run in parts["kernel"]["runs"]}
+    assert sides == {"ours", "torch.compile", "torch eager", "dense JAX"}
+    assert (tmp_path / "benchmarks.pdf").read_bytes().startswith(b"%PDF")
