@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import dataclasses
+import gc
 import operator
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -39,7 +41,10 @@ class Findings:
 
 
 class Side(NamedTuple):
-    """A contender. `device_bytes` gives the most that a call adds to an accelerator's memory."""
+    """A contender. `device_bytes` gives the most that a call adds to the device's memory.
+
+    Without it, that is the rise of the resident memory on a CPU, and unknown elsewhere.
+    """
 
     call: Callable[[], Any]
     device_bytes: Callable[[], int] | None = None
@@ -66,11 +71,13 @@ def torch_side(call: Callable[[], Any], *, compiles: bool = True) -> Side:
         call()
         return torch.cuda.max_memory_allocated() - before
 
-    return Side(call, device_bytes, compiles)
+    return Side(call, None if jax.default_backend() == "cpu" else device_bytes, compiles)
 
 
 def resident_rise(call: Callable[[], Any]) -> int:
     """The most that the process's resident memory rises during a call, sampled every 0.2 ms."""
+    gc.collect()
+    time.sleep(0.1)  # JAX frees buffers late
     with contextlib.suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)  # or glibc would serve the call from freed pages
     process, done = psutil.Process(), threading.Event()
@@ -96,6 +103,8 @@ def resident_rise(call: Callable[[], Any]) -> int:
 def require_agreement(name: str, ours: Any, theirs: Any, tolerance: float) -> None:
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         a, b = (np.asarray(x.cpu() if hasattr(x, "cpu") else x, np.float64) for x in (a, b))
+        if a.ndim == 2:  # ours may end in rows of padding
+            a, b = a[: len(b)], b[: len(a)]
         gap = np.linalg.norm(a - b) / np.linalg.norm(b)
         if not gap <= tolerance:
             raise DisagreementError(
@@ -120,7 +129,7 @@ def _first_calls(side: Side) -> _First:
 
     on_cpu = jax.default_backend() == "cpu"
     seconds = timing.seconds(call) if side.compiles or not on_cpu else 0.0
-    peak = resident_rise(call) if on_cpu else side.device_bytes() if side.device_bytes else None
+    peak = side.device_bytes() if side.device_bytes else resident_rise(call) if on_cpu else None
     return _First(outputs[-1], seconds, peak)
 
 

@@ -66,32 +66,41 @@ def neighbors(options: flags.FlagValues) -> Findings:
     return findings
 
 
+# The smaller k, d, the most that time may grow, and the job.
+GROWING: dict[str, tuple[int, int, int, Callable[[np.ndarray], Side]]] = {
+    "penalty": (4000, 64, 110, penalty.ours),
+    "histogram and neighbours": (
+        4000,
+        256,
+        110,
+        lambda x: Side(lambda: scan_pairs(x, signed=0.5, devices=1).nearest),
+    ),
+    "moments": (50_000, 256, 11, lambda x: Side(lambda: cosine_moments(x, devices=1).mu)),
+}
+
+
+def _peak_gb(job: str, k: int, d: int) -> float:
+    """Of a fresh process that does the job once: resident on a CPU, else on the device."""
+    seen = timing.in_fresh_process(
+        "import jax; from benchmarks.embeddings import GROWING, gaussian\n"
+        f"jax.block_until_ready(GROWING[{job!r}][3](gaussian({k}, {d})).call())\n"
+        "found = jax.devices()[0].memory_stats() or {}"
+    )
+    return seen.get("peak_bytes_in_use", seen["peak_bytes"]) / 1e9
+
+
 def growth(options: flags.FlagValues) -> Findings:
-    """Memory counts the input too. On an accelerator it is known for the penalty alone."""
-    jobs: dict[str, tuple[int, int, int, Callable[[np.ndarray], Side]]] = {
-        "penalty": (4000, 64, 110, penalty.ours),
-        "histogram and neighbours": (
-            4000,
-            256,
-            110,
-            lambda x: Side(lambda: scan_pairs(x, signed=0.5, devices=1).nearest),
-        ),
-        "moments": (50_000, 256, 11, lambda x: Side(lambda: cosine_moments(x, devices=1).mu)),
-    }
     findings = Findings()
-    for name, (k, d, limit, make) in jobs.items():
-        runs = []
+    for name, (k, d, limit, make) in list(GROWING.items())[: 1 if options.quick else None]:
         for size in (k // 10, k) if options.quick else (k, 10 * k):
-            rows = gaussian(size, d)
-            (run,) = contest({name: make(rows)}, (size, d), min(options.repeats, 3), None).values()
-            if run["peak_gb"] is not None:
-                run["peak_gb"] += rows.nbytes / 1e9
-            runs.append(run)
-        findings.runs += runs
+            sides = {name: make(gaussian(size, d))}
+            (run,) = contest(sides, (size, d), min(options.repeats, 3), None).values()
+            findings.runs.append(run | {"peak_gb": _peak_gb(name, size, d)})
+        small, large = findings.runs[-2:]
         for what, key, most in (("time", "seconds", limit), ("memory", "peak_gb", 11)):
-            if runs[0][key]:
-                ratio = runs[1][key] / runs[0][key]
-                findings.state(f"{name}: {what} for ten times the rows", ratio, f"≤ {most}")
+            findings.state(
+                f"{name}: {what} for ten times the rows", large[key] / small[key], f"≤ {most}"
+            )
     return findings
 
 

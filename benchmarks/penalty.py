@@ -41,12 +41,12 @@ def _inputs(program: programs.Program, rows: np.ndarray) -> tuple[jax.Array, np.
 
 
 def ours(rows: np.ndarray, precision: str = "float32", devices: int = 1) -> Side:
-    """The value and the gradient, from the very function that `descent` calls."""
+    """The value and the gradient, with its padding, from the very function that `descent` calls."""
     program = _program(len(rows), rows.shape[1], precision, devices)
 
     def evaluate(placed: jax.Array, stage: jax.Array) -> tuple[jax.Array, jax.Array]:
         seen = program.evaluate(placed, stage, jax.numpy.int32(0))
-        return seen.loss, seen.gradient[: len(rows)]
+        return seen.loss, seen.gradient
 
     return jax_side(evaluate, *_inputs(program, rows))
 

@@ -1,7 +1,7 @@
 """usage: python -m experiments.economies [--seeds=3] [flags]
 
 What cheap products and a short history cost `descent` in ε. Each variant runs from the same starts
-as float32 with the usual history. On a CPU, the products round as bfloat16 and TF32 would.
+as float32 with the usual history. On a CPU, the products round as an accelerator's would.
 """
 
 import math
@@ -19,7 +19,7 @@ from repcap_jax.packing import programs, recipes
 from repcap_jax.packing.plan import FULL_HISTORY
 from repcap_jax.packing.stages import Recipe
 
-CELLS = ((2000, 32), (2000, 512))
+CELLS = ((800, 24), (500, 128))
 STEPS = 1000
 _USUAL = recipes.descent_recipe(STEPS, FULL_HISTORY)
 
