@@ -13,6 +13,7 @@ from repcap_jax.kernels.penalty import evaluate_log_norm
 from repcap_jax.kernels.powers import Exponent
 from repcap_jax.kernels.tiles import choose_tiling
 from repcap_jax.packing import plan as planning
+from repcap_jax.packing import recipes
 from repcap_jax.packing.hosts import Team
 from repcap_jax.packing.job import agreed_memory
 from repcap_jax.packing.settings import Settings
@@ -21,11 +22,14 @@ from repcap_jax.packing.store import Shelf, Task
 _NARROW, _WIDE = 32, 512
 
 
-def _seconds_per_pair(d: int, device: Any) -> tuple[float, float]:
+def _seconds_per_pair(d: int, device: Any, precision: str) -> tuple[float, float]:
     """One timed evaluation over k², and the seconds that it took to compile."""
     k = 2048 if device.platform == "cpu" else 16384
     tiling = choose_tiling(k, d, platform=device.platform)
-    evaluate = jit_for(device.platform, lambda rows: evaluate_log_norm(rows, Exponent(16), tiling))
+    evaluate = jit_for(
+        device.platform,
+        lambda rows: evaluate_log_norm(rows, Exponent(16), tiling, precision=precision),
+    )
     rows = jax.device_put(np.random.default_rng(0).standard_normal((k, d), np.float32), device)
     times = []
     for _ in range(4):
@@ -33,6 +37,12 @@ def _seconds_per_pair(d: int, device: Any) -> tuple[float, float]:
         jax.block_until_ready(evaluate(rows))
         times.append(time.perf_counter() - began)
     return min(times) / k**2, times[0] - min(times)
+
+
+def _finest_precision(settings: Settings, platform: str) -> str:
+    if settings.precision == "auto" and settings.method != "paper":
+        return recipes.with_precision(recipes.descent_recipe(1, 1), "auto", platform).precisions[-1]
+    return (settings.precision or "auto").replace("auto", "float32")
 
 
 def forecast(
@@ -43,10 +53,13 @@ def forecast(
     *,
     keep_vectors: bool,
 ) -> list[dict[str, Any]]:
-    """A row for each task. Its time is for all its steps in float32, from two timed kernels."""
+    """A row for each task. Its time is for all its steps, from two timed kernels."""
     memory, method = agreed_memory(devices), settings.method
     local = next(device for device in devices if device.process_index == jax.process_index())
-    (narrow, _), (wide, compilation) = (_seconds_per_pair(d, local) for d in (_NARROW, _WIDE))
+    precision = _finest_precision(settings, local.platform)
+    (narrow, _), (wide, compilation) = (
+        _seconds_per_pair(d, local, precision) for d in (_NARROW, _WIDE)
+    )
     per_column = max(wide - narrow, wide / 2) / (_WIDE - _NARROW)
     shelf = Shelf(out, settings.as_dict()) if out else None
 

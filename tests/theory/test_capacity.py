@@ -121,7 +121,7 @@ def test_the_welch_law_stays_between_welchs_bound_and_one(constants):
         ({"d": 8, "epsilon": math.nan}, "epsilon must"),
         ({"d": 8, "epsilon": np.array([0.1, 0.2])}, "epsilon must"),
         ({"k": 1e30, "epsilon": 1e-7}, "needs d over"),
-        ({"d": 8, "epsilon": 0.1, "vocabulary": 0}, "vocabulary"),
+        ({"d": 8, "epsilon": 0.1, "vocab": 0}, "vocab"),
         ({"d": 8, "epsilon": 0.1, "law": "cubic"}, "no law"),
         ({"d": 8, "epsilon": 0.1, "law": 3}, "law must"),
     ],
