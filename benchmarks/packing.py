@@ -11,6 +11,7 @@ import repcap_jax
 from benchmarks import peers, timing
 from benchmarks.contest import DisagreementError, Findings, contest, gaussian, torch_side
 from repcap_jax.cli import command
+from repcap_jax.errors import InputError
 from repcap_jax.kernels.devices import device_memory, select_devices
 from repcap_jax.packing import methods, recipes
 from repcap_jax.packing.job import Job
@@ -59,6 +60,8 @@ def _published(options: flags.FlagValues) -> dict[tuple[int, int], float]:
 
 def quality(options: flags.FlagValues) -> Findings:
     findings, published = Findings(), _published(options)
+    if missing := {cell for cells in _QUALITY_CELLS.values() for cell in cells} - published.keys():
+        raise InputError(f"{options.published} lacks the cell {min(missing)}. Give the whole grid.")
     ratios: dict[str, list[float]] = {method: [] for method in _QUALITY_CELLS}
     for method, cells in _QUALITY_CELLS.items():
         for k, d in cells[: 1 if options.quick else None]:

@@ -95,7 +95,7 @@ def neighbors(
     if vector is None:
         vectors = [_vector(matrix, rows, row) - offset for row in own]
         vector = vectors[0] - vectors[1] + vectors[2] if analogy else vectors[0]
-    query = "{} − {} + {}".format(*names) if analogy else "".join(names) or "direction"
+    query = "{} - {} + {}".format(*names) if analogy else "".join(names) or "direction"
     if not vector.any():
         raise InputError(f"The query, {query}, is zero, so it has no direction. Choose another.")
     unit = unit_rows(vector[None])[0]

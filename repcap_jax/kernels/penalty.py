@@ -257,7 +257,8 @@ def gram_penalty(
     1.4142
     """
     vectors = jnp.asarray(vectors)
-    tiling = choose_tiling(*require_matrix(vectors), size=tile and require_integer("tile", tile, 1))
+    size = None if tile is None else require_integer("tile", tile, 1)
+    tiling = choose_tiling(*require_matrix(vectors), size=size)
     if isinstance(p, jax.core.Tracer):
         wide = jnp.promote_types(vectors.dtype, jnp.float32)
         return _compiled_penalty(vectors, jnp.where(p >= 2, p, jnp.nan).astype(wide), None, tiling)

@@ -137,7 +137,7 @@ class _Optimisation:
                 )
             else:
                 rows = self._draw(run)
-            stage = 0 if job.settings.target else program.recipe.rush
+            stage = recipes.first_stage(program.recipe, job.settings.target)
             return programs.starter(program)(rows, np.int32(stage))
 
         loaded = self._load(f"run{run}", blank)

@@ -36,7 +36,7 @@ class Packing:
         epsilon: The coherence of `vectors`, measured from them at the highest precision.
         lower_bound: No packing of this size has a smaller ε.
         steps: Gradient evaluations, over all restarts.
-        seconds: Compilation included.
+        seconds: With any compilation that the run waited for.
         origin: What made the vectors: a method, `minimax`, or a construction's name.
         predicted_epsilon: For `random`, the median of ε under the closed-form law.
     """

@@ -25,6 +25,7 @@ _TOLERANCE = 2e-6
 # A loose target is met sooner by short stages, so a run with one goes through these first.
 _RUSH = (4, 8, 16, 32, 64, 128)
 _RUSH_SHARE = 0.15
+_RUSH_FROM = 500  # steps; of fewer, a rush that misses would take too large a part
 
 # The precisions of `auto`, and the highest p that starts in each but the last, which the final
 # stage always takes. docs/scaling.md has the measurement.
@@ -65,6 +66,10 @@ def descent_recipe(
     return Recipe(
         schedule, shares, steps, window, _TOLERANCE, history, optimizer, penalty, rush=len(rush)
     )
+
+
+def first_stage(recipe: Recipe, target: float | None) -> int:
+    return 0 if target and recipe.steps >= _RUSH_FROM else recipe.rush
 
 
 def _require_penalty(penalty: Callable[[Array], Array]) -> None:

@@ -77,7 +77,7 @@ def test_neighbors_and_pairs_with_their_figures(repcap, model, tmp_path):
     flags = ["--format=json", f"--figures={tmp_path / 'out'}"]
     rows = repcap("neighbors", model, "--id=1", "--analogy=king,man,#3", "--top=6", *flags).rows
     assert {row["token"] for row in rows[:6]} == set(HOSTILE)
-    assert rows[6]["query"] == "' king' − ' man' + ' woman'"
+    assert rows[6]["query"] == "' king' - ' man' + ' woman'"
     (pair,) = repcap("neighbors", model, '--pair=",",#119', *flags).rows
     assert (pair["token"], pair["other_token"]) == (",", None)
     assert figures(tmp_path / "out") == {"neighbors", "pairs"}

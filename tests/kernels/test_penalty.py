@@ -160,3 +160,8 @@ def test_split_products_keep_the_cosines_at_a_high_p(branches):
 def test_bad_input(shape, p, cause):
     with pytest.raises(InputError, match=cause):
         gram_penalty(np.ones(shape), p)
+
+
+def test_a_tile_of_no_rows():
+    with pytest.raises(InputError, match="tile must"):
+        gram_penalty(np.ones((4, 4)), 4, tile=0)

@@ -65,6 +65,11 @@ def test_a_target_ends_the_run_at_once(whole):
     assert packing.steps < np.argmax(whole.trace <= target) / 2
 
 
+def test_a_target_costs_a_short_run_nothing():
+    plain = pack(*CELL, steps=60)
+    np.testing.assert_array_equal(pack(*CELL, steps=60, target=0.01).trace, plain.trace)
+
+
 def test_a_target_out_of_reach_costs_little(whole):
     assert pack(*CELL, target=0.01).epsilon == pytest.approx(whole.epsilon, rel=0.03)
 
