@@ -4,6 +4,7 @@ A command's module has a docstring (its help), `define_flags()` and `run(options
 """
 
 import contextlib
+import io
 import os
 import re
 import shutil
@@ -44,6 +45,8 @@ def output_flags(*, figures: bool = True) -> flags.FlagValues:
 
 def execute(usage: str, options: flags.FlagValues, runner: Runner, arguments: Sequence[str]) -> int:
     """Parses the flags and runs. A user's mistake becomes a message and an exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an old locale cannot encode every token
+        sys.stdout.reconfigure(errors="backslashreplace")
     if "--help" in arguments or "-h" in arguments:
         sys.stdout.write(f"{usage.strip()}\n\n{_flag_listing(options)}")
         return SUCCESS

@@ -1,12 +1,14 @@
 import csv
 import io
 import json
+import sys
 
 import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
 from repcap_jax import InputError
+from repcap_jax.cli import command
 from repcap_jax.report.formats import FORMATS, render
 
 HOSTILE = ["=SUM(A1)", "$x$", "a|b", "[bold]x", "\x1b[31m\x00\n", "<b>", "_a_ *b*", "\\", "&amp;"]
@@ -63,3 +65,13 @@ def test_a_leading_space_shows():
     rows = [{"token": " king"}, {"token": "king"}]
     assert render(rows, "markdown").splitlines()[2:] == ['| " king" |', "| king |"]
     assert render(rows, "csv").splitlines()[1:] == [" king", "king"]
+
+
+def test_a_locale_that_cannot_encode_a_token_gets_an_escape(monkeypatch):
+    def run(options, _):
+        command.print_rows([{"token": "café"}], options)
+        return command.SUCCESS
+
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    assert command.execute("", command.output_flags(), run, ["--format=csv"]) == 0
+    assert written.getvalue().split() == [b"token", rb"caf\xe9"]
