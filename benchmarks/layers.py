@@ -117,12 +117,13 @@ def write_checkpoint(folder: Path, config: dict[str, Any]) -> None:
         "mlp.down_proj": (d, wide),
     }
     values = {name: np.resize(noise, shape) for name, shape in shapes.items()}
-    for layer in range(config["num_hidden_layers"]):
+    shards = config["num_hidden_layers"] + 1
+    for layer in range(shards - 1):
         named = {f"model.layers.{layer}.{name}.weight": value for name, value in values.items()}
-        save_file(named, folder / f"model-{layer + 1:05}.safetensors")
+        save_file(named, folder / f"model-{layer + 1:05}-of-{shards:05}.safetensors")
     table = np.resize(noise, (config["vocab_size"], d))
     ends = {"model.embed_tokens.weight": table, "model.norm.weight": np.resize(noise, d)}
-    save_file(ends, folder / "model-00000.safetensors")
+    save_file(ends, folder / f"model-{shards:05}-of-{shards:05}.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
 
 

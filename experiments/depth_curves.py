@@ -45,7 +45,11 @@ def summarise(layers: list[dict[str, Any]], pairs: list[dict[str, Any]]) -> dict
 def run(options: flags.FlagValues, arguments: list[str]) -> int:
     command.no_arguments(arguments)
     warnings.filterwarnings("ignore", ".*skip_first_token")
-    labels, texts, _ = zip(*read_sentences(options.data and Path(options.data)), strict=True)
+    sentences = read_sentences(options.data and Path(options.data))
+    longer = [sentence for sentence in sentences if " " in sentence.text]
+    if len(longer) < len(sentences):  # without its first token, one may have none
+        command.note(f"note: {len(sentences) - len(longer)} sentence(s) of one word are left out.")
+    labels, texts, _ = zip(*longer, strict=True)
     rows: list[dict[str, Any]] = []
     for model in options.models:
         layers, pairs = [], []

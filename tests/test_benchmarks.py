@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from benchmarks import contest, peers, suite
+from benchmarks import contest, layers, peers, suite
 from repcap_jax.cli import command
+from repcap_jax.models.model import Model
 from tests.dense import dense_cosines, dense_penalty, gaussian, relative_error
 from tests.processes import finish, start
 
@@ -32,6 +33,14 @@ def test_verdicts():
 def test_mistakes(flag, cause, capsys):
     assert command.execute("", suite.define_flags(), suite.run, [flag]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_the_generated_checkpoint_opens_and_runs(tmp_path):
+    sizes = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    layers.write_checkpoint(tmp_path, layers.LLAMA_3_8B | sizes)
+    states = [np.asarray(x) for x in Model(tmp_path).states(np.arange(12).reshape(3, 4))]
+    assert np.shape(states) == (3, 12, 64)
+    assert np.isfinite(states).all()
 
 
 @pytest.mark.peer
