@@ -21,6 +21,9 @@ from repcap_jax.packing.stages import State
 # The loop aims this far under the target, so that the ε measured afterwards meets it too.
 _TARGET_MARGIN = 3e-7
 
+_PARALLEL = 1 - 1e-5  # a cosine that float32 may not tell from 1
+_NUDGE = 1e-4
+
 
 def optimise(job: Job, *, start: Any = None, **custom: Any) -> Outcome:
     """Runs the job's recipe from each of its starts, and returns the tightest packing.
@@ -124,19 +127,22 @@ class _Optimisation:
         program = self.program
         return programs.sampler(program.tiling, program.d, program.mesh)(self.job.entropy(run))
 
+    def _own_start(self) -> Array:
+        program = self.program
+        rows = layout.place_rows(
+            lambda *span: read_block(self.start, *span)[0], program.d, program.tiling, program.mesh
+        )
+        if program.recipe.raw:
+            return rows
+        # Rows on one line feel the same forces, and none between them, so they would never part.
+        units, epsilon = programs.finisher(program.tiling, program.mesh)(rows)
+        return units + _NUDGE * program.d**-0.5 * self._draw(0) if epsilon > _PARALLEL else units
+
     def _begin(self, run: int) -> State:
         job, program = self.job, self.program
 
         def blank() -> State:
-            if run == 0 and self.start is not None:
-                rows = layout.place_rows(
-                    lambda *span: read_block(self.start, *span)[0],
-                    job.d,
-                    program.tiling,
-                    program.mesh,
-                )
-            else:
-                rows = self._draw(run)
+            rows = self._own_start() if run == 0 and self.start is not None else self._draw(run)
             stage = recipes.first_stage(program.recipe, job.settings.target)
             return programs.starter(program)(rows, np.int32(stage))
 

@@ -131,9 +131,12 @@ def test_own_start_is_used_and_left_intact(whole):
 
 
 def test_a_start_with_equal_rows_is_pulled_apart(whole):
-    start = gaussian(*CELL)
-    start[1], start[2] = start[0], -start[0]
-    assert pack(*CELL, start=start).epsilon < 1.05 * whole.epsilon
+    triplet = gaussian(*CELL)
+    triplet[1], triplet[2] = triplet[0], -triplet[0]
+    # Axes leave no rounding that could part them.
+    axes = np.eye(CELL[1])[np.arange(CELL[0]) % CELL[1]]
+    for start in (triplet, axes, np.ones(CELL)):
+        assert pack(*CELL, start=start).epsilon < 1.05 * whole.epsilon
 
 
 def test_with_float64_enabled(whole):
