@@ -1,5 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# There is a worker for each of two cores, so more threads in NumPy or PyTorch would only spin.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+
+# pip is told to compile nothing, so Python must keep the bytecode of what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-wheel lint
 
@@ -8,11 +13,11 @@ demo: .venv/has-test
 	$(BIN)/python -m experiments.capacity_table --law=demo/fit.json --figures=demo/figures
 
 test: .venv/has-test
-	$(BIN)/python -m pytest -n 2 -m "not (hub or peer or slow)"
+	$(PYTEST) -m "not (hub or peer or slow)"
 
 # What `make test` leaves out: the Hub, the peer libraries and the long runs.
 test-all: test .venv/has-peers
-	$(BIN)/python -m pytest -n 2 -m "hub or peer or slow"
+	$(PYTEST) -m "hub or peer or slow"
 
 # Installs the wheel into a new environment, and runs the main job outside the checkout.
 test-wheel: | $(BIN)/python
@@ -29,5 +34,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
