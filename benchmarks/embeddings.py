@@ -52,9 +52,9 @@ def neighbors(options: flags.FlagValues) -> Findings:
     findings.runs += contest(sides, (count, d), min(options.repeats, 2), 1e-5).values()
     own, *others = findings.runs
     before, alone, after = (
-        timing.gemm_rate(),
+        timing.gemm_rate(quick=options.quick),
         timing.seconds(sides["ours"].call),
-        timing.gemm_rate(),
+        timing.gemm_rate(quick=options.quick),
     )
     own["share_of_gemm"] = count**2 * d / alone / ((before + after) / 2)
     findings.state(

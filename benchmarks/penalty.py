@@ -51,8 +51,8 @@ def ours(rows: np.ndarray, precision: str = "float32", devices: int = 1) -> Side
     return jax_side(evaluate, *_inputs(program, rows))
 
 
-def _add_share(run: Row, precision: str) -> None:
-    run["gemm_gflops"] = timing.gemm_rate(precision) / 1e9
+def _add_share(run: Row, precision: str, quick: bool) -> None:
+    run["gemm_gflops"] = timing.gemm_rate(precision, quick=quick) / 1e9
     run["share_of_gemm"] = 3 * run["k"] ** 2 * run["d"] / run["seconds"] / run["gemm_gflops"] / 1e9
 
 
@@ -73,7 +73,7 @@ def kernel(options: flags.FlagValues) -> Findings:
         findings.runs += runs.values()
         own, *others = runs.values()
         own["ratio"] = min(run["seconds"] for run in others) / own["seconds"]
-        _add_share(own, "float32")
+        _add_share(own, "float32", options.quick)
         ratios.append(own["ratio"])
         shares[d >= 256].append(own["share_of_gemm"])
     mean = statistics.geometric_mean(ratios)
@@ -103,7 +103,7 @@ def _descending(rows: np.ndarray) -> Side:
 
 def step(options: flags.FlagValues) -> Findings:
     findings, ratios = Findings(), []
-    for k, d in _cells(options):
+    for k, d in _cells(options)[: 1 if options.quick else None]:
         rows = gaussian(k, d)
         bare = ours(rows).call
         sides = {
@@ -124,7 +124,7 @@ def tensor_cores(options: flags.FlagValues) -> Findings:
     sides = {name: ours(rows, name) for name in ("float32", "tf32", "bfloat16")}
     runs = contest(sides, (k, d), options.repeats, tolerance=0.1)
     for name, run in runs.items():
-        _add_share(run, name)
+        _add_share(run, name, options.quick)
     findings.runs += runs.values()
     findings.state("bfloat16 GEMM, GFLOP/s", runs["bfloat16"]["gemm_gflops"])
     findings.state(f"its share at ({k}, {d})", runs["bfloat16"]["share_of_gemm"], "≥ 0.5")

@@ -125,7 +125,7 @@ def run(options: flags.FlagValues, arguments: list[str]) -> int:
     path = Path(options.out) / "results.json"
     storage.require_writable(path)
     parts, status = _earlier_parts(path, setting), command.SUCCESS
-    rate = timing.gemm_rate()
+    rate = timing.gemm_rate(quick=options.quick)
     command.note(f"{setting['hardware']}: float32 GEMM at {rate / 1e9:,.0f} GFLOP/s")
     if options.quick:
         command.note("note: The targets are meant for the full sizes.")
