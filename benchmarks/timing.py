@@ -72,7 +72,7 @@ def gemm_rate(precision: str = "float32", *, quick: bool = False) -> float:
 
     A shared host's speed drifts within minutes, so a share wants a rate taken beside its run.
     """
-    sizes = (1024, 2048, 3072) if jax.default_backend() == "cpu" else (4096, 8192, 12288)
+    sizes = [1024, 2048, 3072] if jax.default_backend() == "cpu" else [4096, 8192, 12288]
     sizes, repeats = (sizes[:1], 1) if quick else (sizes, 3)
     times = in_turn({str(n): _product(n, precision) for n in sizes}, repeats)
     return max(2 * n**3 / times[str(n)][0] for n in sizes)
